@@ -1,0 +1,1 @@
+"""Attention sinks for unmodified vLLM."""

@@ -1,0 +1,1 @@
+"""Subclasses of vLLM that run in the engine core and its workers."""

@@ -1,0 +1,1 @@
+"""Requests in, responses out: pins, validation and usage."""

@@ -1,0 +1,1 @@
+"""Rotation and sink attention. Imports torch and Triton only."""

@@ -1,0 +1,1 @@
+"""Counters in the engine, exporters in the server."""
