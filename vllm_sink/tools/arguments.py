@@ -1,0 +1,46 @@
+"""Arguments that several commands share."""
+
+import argparse
+from pathlib import Path
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if not count(text):
+        raise argparse.ArgumentTypeError("expected at least 1")
+    return int(text)
+
+
+def picture_path(text: str) -> Path:
+    """Checked now, so that a long measurement is not lost to a typing error."""
+    path = Path(text)
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+    return path
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face model name or a local folder")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the result as JSON instead of tables")
+
+
+def add_plot(parser: argparse.ArgumentParser, default: str) -> None:
+    """`default` only describes, in the help, where the command draws if `args.plot` is None."""
+    parser.add_argument(
+        "--plot", type=picture_path, metavar="FILE", help=f"where to save the picture (default: {default})"
+    )
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(vllm_flags=[])
+    parser.epilog = "Flags after -- go to vLLM, as in: -- --tensor-parallel-size 2"
