@@ -1,0 +1,36 @@
+"""Every metric's name and meaning. The keys are fields of `SinkStats`."""
+
+# vLLM unregisters every collector named "vllm:..." when it builds its own.
+PREFIX = "vllm_sink_"
+
+COUNTERS = {
+    "evicted_blocks": "KV blocks that left a stream's window and went back to the pool.",
+    "evicted_tokens": "Tokens that left a stream's window.",
+    "computed_prompt_tokens": "Tokens run through the model at admission or again after a preemption.",
+    "skipped_prompt_tokens": "Prompt tokens that the horizon jumped over.",
+}
+
+GAUGES = {
+    "pinned_blocks": "KV blocks that hold pinned tokens.",
+    "window_blocks": "KV blocks that hold windows.",
+    "free_blocks": "KV blocks that no stream holds, cached prefixes included.",
+    "evicting_streams": "Running streams that are longer than their pin plus the window.",
+    "saved_bytes": "KV memory that full attention would need on top for the running streams, on one worker.",
+}
+
+# Field: name, meaning, bucket bounds. Fixed bounds add up across servers with different settings.
+HISTOGRAMS = {
+    "finished_stream_lengths": (
+        "stream_length_tokens",
+        "Prompt plus output tokens of finished streams.",
+        [2**exponent for exponent in range(7, 25)],
+    ),
+    "finished_pin_sizes": (
+        "pin_size_tokens",
+        "Pinned tokens of finished streams.",
+        [2**exponent for exponent in range(2, 18)],
+    ),
+}
+
+REFUSALS = ("refused_requests", "Requests that the policy refused, by reason.")
+INFO = ("policy_info", "The policy's settings, as labels. Always 1.")
