@@ -68,7 +68,7 @@ class SinkStatLogger(AggregateStatLoggerBase):
     """Must record before the stock loggers, which cannot read the report that it takes out."""
 
     def __init__(self, vllm_config: VllmConfig, policy: SinkPolicy, stock: PrometheusStatLogger) -> None:
-        families = _families_of(type(stock))
+        families = _families_of(stock.__class__)
         labels = stock.per_engine_labelvalues
         settings = [_label_value(value) for value in asdict(policy).values()]
         self._engines = {index: _EngineSeries(families, values) for index, values in labels.items()}
