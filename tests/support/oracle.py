@@ -1,0 +1,166 @@
+"""StreamingLLM as its paper describes it, on Hugging Face models. Shares no code with the product.
+
+Each layer keeps a rolling cache of unrotated keys. For every new token it evicts the oldest entry after the
+sinks, numbers what is left from 0, and rotates keys and query at those numbers, in float64.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+ADJACENT_PAIR_MODELS = {"gptj", "glm", "glm4", "cohere", "cohere2", "ernie4_5", "helium"}
+
+
+@functools.lru_cache(maxsize=4)
+def load_model(model_path):
+    """The float32 model, shared between calls: copy it before changing it."""
+    has_vision = hasattr(AutoConfig.from_pretrained(model_path), "vision_config")
+    auto_class = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+    return auto_class.from_pretrained(model_path, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.inference_mode()
+def oracle_logprobs(
+    model_path,
+    token_ids,
+    sink_tokens,
+    window,
+    *,
+    full_layers=(),
+    rerotate=True,
+    kv_transform=None,
+    trained_length=None,
+    rope_length=None,
+):
+    """Logprobs `[len(token_ids), vocab]`: row i predicts token i + 1.
+
+    model_path: a folder, a hub name, or a loaded Hugging Face model.
+    rerotate: False leaves the sinks at their text positions, a control that must fail.
+    kv_transform: applied to keys, rotated at text positions as vLLM stores them, and to values.
+    trained_length: T, by default from the model's config.
+    rope_length: the length that picks LongRoPE and dynamic frequencies, by default sinks plus window.
+    """
+    model = model_path if isinstance(model_path, torch.nn.Module) else load_model(str(model_path))
+    config = model.config.get_text_config()
+    rope_length = rope_length or sink_tokens + window
+    attention = _RollingAttention(
+        config,
+        _frequencies(model, rope_length),
+        sink_tokens,
+        window,
+        trained_length or _trained_length(config, rope_length),
+        full_layers,
+        rerotate,
+        kv_transform,
+    )
+    AttentionInterface.register("oracle", attention)
+    tokens = torch.tensor([list(token_ids)])
+    implementation, config._attn_implementation = config._attn_implementation, "oracle"
+    try:
+        # At position 0 the model's own RoPE turns nothing, so attention receives unrotated queries and keys.
+        logits = model(tokens, position_ids=torch.zeros_like(tokens), use_cache=False).logits
+    finally:
+        config._attn_implementation = implementation
+    return logits[0].float().log_softmax(-1)
+
+
+def _trained_length(config, rope_length):
+    rope = getattr(config, "rope_parameters", None) or {}
+    length = config.max_position_embeddings
+    if rope.get("rope_type") == "linear":
+        return int(length * rope["factor"])
+    if rope.get("rope_type") == "dynamic":
+        return max(length, rope_length)
+    if rope.get("rope_type") == "longrope" and rope_length <= rope["original_max_position_embeddings"]:
+        return rope["original_max_position_embeddings"]
+    return length
+
+
+def _frequencies(model, rope_length):
+    """Radians a token, by layer type, as the model's own module sets them for a text of `rope_length`."""
+    config = model.config.get_text_config()
+    if config.model_type == "gptj":
+        return {None: 1 / 10000 ** (torch.arange(0, config.rotary_dim, 2) / config.rotary_dim)}
+    module = getattr(model.get_decoder(), "rotary_emb", None)
+    if module is None:
+        return {None: torch.zeros(0)}
+    module = type(module)(config)
+    if isinstance(module.rope_type, dict):
+        return {layer_type: getattr(module, f"{layer_type}_inv_freq") for layer_type in module.rope_type}
+    if module.rope_type in ("longrope", "dynamic"):
+        module(torch.zeros(1), torch.tensor([[rope_length - 1]]))
+    return {None: module.inv_freq}
+
+
+@dataclass
+class _RollingAttention:
+    config: object
+    frequencies: dict
+    sink_tokens: int
+    window: int
+    trained_length: int
+    full_layers: tuple
+    rerotate: bool
+    kv_transform: object
+
+    def __call__(self, module, query, key, value, attention_mask, scaling=None, **options):
+        """Inputs are `[1, heads, tokens, channels]`; the output is `[1, tokens, heads, channels]`."""
+        rotate = functools.partial(self.rotate, self.layer_frequencies(module))
+        query, key, value = (x[0].double() for x in (query, key, value))
+        if self.kv_transform:
+            text_positions = torch.arange(key.shape[1])
+            key = rotate(self.kv_transform(rotate(key, text_positions).float()).double(), -text_positions)
+            value = self.kv_transform(value.float()).double()
+        key, value = (x.repeat_interleave(len(query) // len(key), dim=0) for x in (key, value))
+        query = query * (query.shape[-1] ** -0.5 if scaling is None else scaling)
+        sinks, window = self.layer_cache(module, options, num_tokens=query.shape[1])
+
+        cache, outputs = [], []
+        for token in range(query.shape[1]):
+            cache.append(token)
+            if len(cache) > sinks + window:
+                del cache[sinks]
+            positions = torch.arange(len(cache)) if self.rerotate else torch.tensor(cache)
+            keys = rotate(key[:, cache], positions)
+            scores = rotate(query[:, [token]], positions[-1:]) @ keys.mT
+            if self.rerotate and positions[-1] >= self.trained_length:
+                # Sinks that have left the window are never further away than the model was trained for.
+                left = max(0, len(cache) - window)
+                capped_query = rotate(query[:, [token]], torch.tensor([self.trained_length - 1]))
+                scores[..., :left] = capped_query @ keys[:, :left].mT
+            outputs.append(_softmax(scores, options) @ value[:, cache])
+        return torch.cat(outputs, dim=1).transpose(0, 1)[None].float().contiguous(), None
+
+    def layer_cache(self, module, options, num_tokens):
+        if own_window := options.get("sliding_window"):
+            return 0, own_window
+        return (0, num_tokens) if module.layer_idx in self.full_layers else (self.sink_tokens, self.window)
+
+    def layer_frequencies(self, module):
+        is_cohere_global = self.config.model_type == "cohere2" and module.sliding_window is None
+        if is_cohere_global or not getattr(module, "use_rope", True):
+            return torch.zeros(0)
+        return self.frequencies[
+            None if None in self.frequencies else self.config.layer_types[module.layer_idx]
+        ]
+
+    def rotate(self, frequencies, heads, positions):
+        """Each pair of channels is a complex number, multiplied by exp(i * position * frequency)."""
+        pairs = len(frequencies)
+        turning, still = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
+        factors = torch.exp(1j * (positions[:, None] * frequencies.double()))
+        if self.config.model_type in ADJACENT_PAIR_MODELS:
+            turned = torch.complex(turning[..., 0::2], turning[..., 1::2]) * factors
+            return torch.cat((torch.view_as_real(turned).flatten(-2), still), dim=-1)
+        turned = torch.complex(turning[..., :pairs], turning[..., pairs:]) * factors
+        return torch.cat((turned.real, turned.imag, still), dim=-1)
+
+
+def _softmax(scores, options):
+    if cap := options.get("softcap"):
+        scores = cap * torch.tanh(scores / cap)
+    if (learned_sinks := options.get("s_aux")) is None:
+        return scores.softmax(-1)
+    return torch.cat((scores, learned_sinks.view(-1, 1, 1)), dim=-1).softmax(-1)[..., :-1]

@@ -1,0 +1,96 @@
+"""Replaces a loaded model's RoPE modules, then learns from its behaviour how each layer rotates."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+
+from vllm_sink.engine.model_support import refusal
+from vllm_sink.engine.rope.fit import best_fit, candidate_rotations
+from vllm_sink.engine.rope.native import TABLE_ROPES, ExactNativeRope
+from vllm_sink.engine.rope.probe import Probe, probe_positions
+from vllm_sink.engine.rope.spectrum import ExactCosSin, UnsupportedRope
+from vllm_sink.engine.rope.transformers import ExactTransformersRope, is_transformers_rope
+from vllm_sink.kernels.rotation import Rotation
+from vllm_sink.policy import SinkPolicy
+
+# The largest relative error that rounding explains. A wrong rotation is off by about 1.
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+
+
+def make_rope_exact(
+    model: nn.Module, vllm_config: VllmConfig, model_config: ModelConfig
+) -> dict[str, Rotation]:
+    """Returns the rotation of each attention layer of this rank, by layer name, on the model's device.
+
+    Call it once the weights are loaded, and before the model is compiled.
+    """
+    policy = SinkPolicy.of(vllm_config)
+    assert policy is not None
+    try:
+        layers = _attention_layers(model)
+        # LongRoPE and dynamic scaling choose frequencies by the longest distance that the model sees.
+        length = policy.stream_limit if policy.full_layers else policy.cache
+        _replace_ropes(model, length, model_config)
+        return _learn_rotations(Probe(model, vllm_config, model_config), layers, policy.stream_limit)
+    except UnsupportedRope as error:
+        raise refusal(model_config, str(error)) from None
+
+
+def _attention_layers(model: nn.Module) -> list[Attention]:
+    for module in model.modules():
+        if isinstance(module, AttentionLayerBase) and not isinstance(module, Attention | MambaBase):
+            raise UnsupportedRope(f"it keeps a cache of its own kind ({type(module).__name__})")
+    return [module for module in model.modules() if isinstance(module, Attention)]
+
+
+def _replace_ropes(model: nn.Module, length: int, model_config: ModelConfig) -> None:
+    device = next(model.parameters()).device
+    exact: dict[nn.Module, nn.Module] = {}
+    # Vision and audio towers hold no decoder attention, and keep their RoPE.
+    holders = [
+        holder for holder in model.modules() if any(isinstance(m, Attention) for m in holder.modules())
+    ]
+    for holder in holders:
+        for name, rope in list(holder.named_children()):
+            if type(rope) in TABLE_ROPES:
+                exact[rope] = exact.get(rope) or ExactNativeRope(rope, length, device)
+            elif is_transformers_rope(rope):
+                exact[rope] = exact.get(rope) or ExactTransformersRope(rope, length, device, model_config)
+            elif "Rotary" in type(rope).__name__:
+                raise UnsupportedRope(f"its {type(rope).__name__} is a kind of RoPE that is not supported")
+            else:
+                continue
+            setattr(holder, name, exact[rope])
+        # Qwen3-Next and Qwen3.5 have a fused kernel that reads the table, and a plain path beside it.
+        if getattr(holder, "use_fused_qk_norm_rope_gate", False):
+            holder.use_fused_qk_norm_rope_gate = False
+
+
+def _learn_rotations(probe: Probe, layers: list[Attention], stream_limit: int) -> dict[str, Rotation]:
+    positions = probe_positions(stream_limit)
+    try:
+        seen = probe.run(positions)
+    except UnsupportedRope:
+        raise
+    except Exception as error:
+        raise refusal(probe.model_config, f"a trial run up to the stream limit failed ({error!r})") from error
+    candidates = candidate_rotations(m.turns for m in probe.model.modules() if isinstance(m, ExactCosSin))
+    # Dummy weights may give zeros or NaN, and their output is never read.
+    is_dummy = probe.vllm_config.load_config.load_format == "dummy"
+    rotations = {}
+    for name in (layer.layer_name for layer in layers):
+        if name not in seen or len(seen[name][0]) != len(positions):
+            raise UnsupportedRope(f"{name} does not run once for each token, so its rotation is unknown")
+        rotation, error_seen = best_fit(candidates, seen[name], positions)
+        if error_seen > TOLERANCES[probe.model_config.dtype] and not is_dummy:
+            raise UnsupportedRope(
+                f"what {name} receives depends on position in some way other than rotation, "
+                "such as a query scale that grows with position"
+            )
+        rotations[name] = replace(rotation, turns=rotation.turns.to(probe.device))
+    return rotations

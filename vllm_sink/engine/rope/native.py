@@ -1,0 +1,90 @@
+"""Exact RoPE for vLLM's own models, whose modules turn queries and keys by rows of a finite table."""
+
+import copy
+from typing import NoReturn
+
+import torch
+from torch import nn
+from vllm import ir
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers import rotary_embedding as stock
+
+from vllm_sink.engine.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRope, sample_positions
+
+# The classes that do nothing but look up a row and rotate by it. A subclass may do more, so types must match.
+TABLE_ROPES = (
+    stock.RotaryEmbedding,
+    stock.DynamicNTKAlphaRotaryEmbedding,
+    stock.DynamicNTKScalingRotaryEmbedding,
+    stock.Gemma4RotaryEmbedding,
+    stock.LinearScalingRotaryEmbedding,
+    stock.Llama3RotaryEmbedding,
+    stock.MRotaryEmbedding,
+    stock.NTKScalingRotaryEmbedding,
+    stock.Phi3LongRoPEScaledRotaryEmbedding,
+    stock.YaRNScalingRotaryEmbedding,
+)
+
+
+class ExactNativeRope(nn.Module):
+    """Runs vLLM's own rotation kernel on a table that holds just the positions of this step."""
+
+    rope_is_inplace = False
+
+    def __init__(self, rope: nn.Module, length: int, device: torch.device) -> None:
+        super().__init__()
+        self.head_size = rope.head_size
+        self.rotary_dim = rope.rotary_dim
+        self.is_neox_style = getattr(rope, "is_neox_style", True)
+        table = _float32_table(rope, length)
+        positions = sample_positions(len(table))
+        self.cos_sin = ExactCosSin(Spectrum.read(positions, *table[positions].chunk(2, dim=-1)), device)
+
+    @property
+    def cos_sin_cache(self) -> NoReturn:
+        raise UnsupportedRope("its code reads vLLM's RoPE table directly, which ends at the trained length")
+
+    def forward(
+        self, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        compiling = torch.compiler.is_compiling()
+        rows, table = (self._table if compiling else self._table_of_step)(positions, query.dtype)
+        layout = self.head_size, table, self.is_neox_style
+        if compiling:
+            if key is None:
+                return ir.ops.rotary_embedding_query_only(rows, query, *layout), None
+            return ir.ops.rotary_embedding(rows, query, key, *layout)
+        # Uncompiled callers may count on rotation in place. A tensor copied onto itself costs nothing.
+        if key is None:
+            return query.copy_(ir.ops.rotary_embedding_query_only.maybe_inplace(rows, query, *layout)), None
+        turned_query, turned_key = ir.ops.rotary_embedding.maybe_inplace(rows, query, key, *layout)
+        return query.copy_(turned_query), key.copy_(turned_key)
+
+    def _table(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        if positions.ndim == 2:
+            positions = positions[0]  # On text, M-RoPE's axes are equal.
+        rows = torch.arange(positions.shape[0], device=positions.device)
+        return rows, torch.cat(self.cos_sin(positions, dtype), dim=-1)
+
+    def _table_of_step(
+        self, positions: torch.Tensor, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Without a compiler to fuse it into the rotation, the table is made once for all layers."""
+        tables = vars(get_forward_context()).setdefault("exact_rope_tables", {})
+        key = self, positions, dtype  # Tensors hash by identity.
+        if key not in tables:
+            tables[key] = self._table(positions, dtype)
+        return tables[key]
+
+
+def _float32_table(rope: nn.Module, length: int) -> torch.Tensor:
+    """The table that `rope` would hold, before rounding, for a model that sees `length` tokens."""
+    if isinstance(rope, stock.Phi3LongRoPEScaledRotaryEmbedding):
+        if length > rope.original_max_position_embeddings:
+            return rope._compute_cos_sin_cache(length, rope.long_factor, rope.long_mscale)
+        return rope._compute_cos_sin_cache(length, rope.short_factor, rope.short_mscale)
+    # vLLM shares these modules between the engines of a process, so the original must not change.
+    rope = copy.copy(rope)
+    if isinstance(rope, stock.DynamicNTKScalingRotaryEmbedding):
+        rope.max_position_embeddings = max(rope.max_position_embeddings, length)
+    return rope._compute_cos_sin_cache()
