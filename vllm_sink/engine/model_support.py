@@ -51,6 +51,7 @@ def check_model(model_config: ModelConfig) -> None:
         raise refusal(model_config, cause)
     if model_config.uses_mrope or model_config.is_mm_prefix_lm:
         _serve_text_only(model_config)
+        _drop_mrope(model_config)
 
 
 def _unsupported_trait(model_config: ModelConfig) -> str | None:
@@ -94,3 +95,14 @@ def _serve_text_only(model_config: ModelConfig) -> None:
         logger.warning("--kv-policy sink serves this model on text only: requests with media are rejected.")
         multimodal.language_model_only = True
         model_config.model_arch_config = model_config.get_model_arch_config()
+
+
+def _drop_mrope(model_config: ModelConfig) -> None:
+    """On text M-RoPE is plain RoPE, yet vLLM would reserve three positions a token of every possible stream."""
+    if model_config.using_transformers_backend():
+        return
+    for config in (model_config.hf_config, model_config.hf_text_config):
+        for rope in iter_rope_parameters(config):
+            # With YaRN, vLLM's M-RoPE class has frequencies of its own.
+            if rope["rope_type"] == "default":
+                rope.pop("mrope_section", None)

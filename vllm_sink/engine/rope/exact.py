@@ -11,6 +11,7 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from vllm_sink.engine.model_support import refusal
 from vllm_sink.engine.rope.fit import best_fit, candidate_rotations
+from vllm_sink.engine.rope.fused_qwen import adapt_fused_kernel
 from vllm_sink.engine.rope.native import TABLE_ROPES, ExactNativeRope
 from vllm_sink.engine.rope.probe import Probe, probe_positions
 from vllm_sink.engine.rope.spectrum import ExactCosSin, UnsupportedRope
@@ -66,9 +67,7 @@ def _replace_ropes(model: nn.Module, length: int, model_config: ModelConfig) -> 
             else:
                 continue
             setattr(holder, name, exact[rope])
-        # Qwen3-Next and Qwen3.5 have a fused kernel that reads the table, and a plain path beside it.
-        if getattr(holder, "use_fused_qk_norm_rope_gate", False):
-            holder.use_fused_qk_norm_rope_gate = False
+        adapt_fused_kernel(holder)
 
 
 def _learn_rotations(probe: Probe, layers: list[Attention], stream_limit: int) -> dict[str, Rotation]:

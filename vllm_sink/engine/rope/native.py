@@ -47,10 +47,9 @@ class ExactNativeRope(nn.Module):
     def forward(
         self, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        compiling = torch.compiler.is_compiling()
-        rows, table = (self._table if compiling else self._table_of_step)(positions, query.dtype)
+        rows, table = self.table(positions, query.dtype)
         layout = self.head_size, table, self.is_neox_style
-        if compiling:
+        if torch.compiler.is_compiling():
             if key is None:
                 return ir.ops.rotary_embedding_query_only(rows, query, *layout), None
             return ir.ops.rotary_embedding(rows, query, key, *layout)
@@ -60,21 +59,22 @@ class ExactNativeRope(nn.Module):
         turned_query, turned_key = ir.ops.rotary_embedding.maybe_inplace(rows, query, key, *layout)
         return query.copy_(turned_query), key.copy_(turned_key)
 
-    def _table(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    def table(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """Row numbers to use in place of `positions`, and the table that they index."""
+        if torch.compiler.is_compiling():
+            return self._make_table(positions, dtype)
+        # With no compiler to fuse it into the rotation, the table is made once a step, for all layers.
+        tables = vars(get_forward_context()).setdefault("exact_rope_tables", {})
+        key = self, positions, dtype  # Tensors hash by identity.
+        if key not in tables:
+            tables[key] = self._make_table(positions, dtype)
+        return tables[key]
+
+    def _make_table(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         if positions.ndim == 2:
             positions = positions[0]  # On text, M-RoPE's axes are equal.
         rows = torch.arange(positions.shape[0], device=positions.device)
         return rows, torch.cat(self.cos_sin(positions, dtype), dim=-1)
-
-    def _table_of_step(
-        self, positions: torch.Tensor, dtype: torch.dtype
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Without a compiler to fuse it into the rotation, the table is made once for all layers."""
-        tables = vars(get_forward_context()).setdefault("exact_rope_tables", {})
-        key = self, positions, dtype  # Tensors hash by identity.
-        if key not in tables:
-            tables[key] = self._table(positions, dtype)
-        return tables[key]
 
 
 def _float32_table(rope: nn.Module, length: int) -> torch.Tensor:
