@@ -98,7 +98,7 @@ def _serve_text_only(model_config: ModelConfig) -> None:
 
 
 def _drop_mrope(model_config: ModelConfig) -> None:
-    """On text M-RoPE is plain RoPE, yet vLLM would reserve three positions a token of every possible stream."""
+    """On text M-RoPE is plain RoPE, yet vLLM would reserve three positions for every possible token."""
     if model_config.using_transformers_backend():
         return
     for config in (model_config.hf_config, model_config.hf_text_config):
