@@ -44,3 +44,23 @@ def add_plot(parser: argparse.ArgumentParser, default: str) -> None:
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(vllm_flags=[])
     parser.epilog = "Flags after -- go to vLLM, as in: -- --tensor-parallel-size 2"
+
+
+def add_text(parser: argparse.ArgumentParser, help: str, required: bool) -> None:
+    parser.add_argument("--text", type=Path, metavar="FILE", required=required, help=help)
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="the file's encoding, if it is not Unicode; as in cp1252"
+    )
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        choices=("auto", "bfloat16", "float16", "float32"),
+        default="auto",
+        help="the type of weights and activations (default: auto)",
+    )
+
+
+def sink_flags(sink_tokens: int, window: int) -> list[str]:
+    return ["--kv-policy", "sink", "--kv-sink-tokens", str(sink_tokens), "--kv-window", str(window)]

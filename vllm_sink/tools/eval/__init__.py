@@ -1,0 +1,108 @@
+"""Compare cache policies on your model and text, through the real engine.
+
+With --text: streaming perplexity of a plain window and several sink counts at one cache size, beside full
+attention and a window recomputed from scratch. With --recall: which generated facts the model can repeat.
+"""
+
+import argparse
+from dataclasses import asdict
+from pathlib import Path
+
+from vllm_sink.tools import arguments
+from vllm_sink.tools.arguments import count, positive
+from vllm_sink.tools.errors import UserError
+from vllm_sink.tools.output import print_json
+
+PERPLEXITY_ONLY = ("text", "encoding", "max_tokens", "span", "recompute_windows", "no_full_attention")
+RECALL_ONLY = ("trials", "kv_full_layers")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser)
+    parser.add_argument(
+        "--cache", type=positive, default=1024, metavar="C", help="sinks plus window (default: 1024)"
+    )
+    parser.add_argument(
+        "--sinks",
+        type=count,
+        nargs="+",
+        metavar="S",
+        help="sink counts to compare with the plain window (default: 1 4 16 64); --recall takes one (16)",
+    )
+    arguments.add_text(parser, "the text to score", required=False)
+    arguments.add_dtype(parser)
+    arguments.add_json(parser)
+    arguments.add_plot(parser, "perplexity.png or recall.png")
+    arguments.add_vllm_flags(parser)
+
+    group = parser.add_argument_group("perplexity")
+    group.add_argument(
+        "--max-tokens", type=positive, metavar="N", help="score only the text's first N tokens"
+    )
+    group.add_argument(
+        "--span",
+        type=positive,
+        metavar="N",
+        help="tokens in a row of the table (default: 4096 where it suits)",
+    )
+    group.add_argument(
+        "--recompute-windows",
+        type=count,
+        metavar="N",
+        help="windows sampled for the recomputed reference; 0 leaves it out (default: 32)",
+    )
+    group.add_argument(
+        "--no-full-attention", action="store_const", const=True, help="leave out the full-attention reference"
+    )
+
+    group = parser.add_argument_group("recall")
+    group.add_argument("--recall", action="store_true", help="measure recall instead of perplexity")
+    group.add_argument("--trials", type=positive, metavar="N", help="facts at each distance (default: 5)")
+    group.add_argument(
+        "--kv-full-layers",
+        type=lambda text: [count(layer) for layer in text.split(",")],
+        nargs="+",
+        metavar="LAYER",
+        help="also measure with these layers keeping everything",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    for name in PERPLEXITY_ONLY if args.recall else RECALL_ONLY:
+        if getattr(args, name) is not None:
+            relation = "has no effect with" if args.recall else "needs"
+            raise UserError(f"--{name.replace('_', '-')} {relation} --recall.")
+    if args.sinks and max(args.sinks) >= args.cache:
+        raise UserError(f"--sinks {max(args.sinks)} leaves no window in a --cache of {args.cache}.")
+    if args.dtype != "auto":
+        args.vllm_flags = ["--dtype", args.dtype, *args.vllm_flags]
+    if args.recall:
+        _run_recall(args)
+    elif args.text:
+        _run_perplexity(args)
+    else:
+        raise UserError("eval needs --text FILE or --recall.")
+
+
+def _run_perplexity(args: argparse.Namespace) -> None:
+    from vllm_sink.tools.eval import comparison, perplexity, perplexity_report
+
+    result = comparison.compare(args.model, args.cache, perplexity.measure(args), args.span, args.vllm_flags)
+    if args.json:
+        print_json(asdict(result))
+    else:
+        perplexity_report.print_tables(result)
+    perplexity_report.draw(result, args.plot or Path("perplexity.png"))
+    if not args.json:
+        perplexity_report.print_recommendation(result)
+
+
+def _run_recall(args: argparse.Namespace) -> None:
+    from vllm_sink.tools.eval import recall, recall_report
+
+    result = recall.measure(args)
+    if args.json:
+        print_json(asdict(result))
+    else:
+        recall_report.print_tables(result)
+    recall_report.draw(result, args.plot or Path("recall.png"))

@@ -1,0 +1,98 @@
+"""The tables and the picture of a perplexity comparison."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.ticker import LogFormatter, PercentFormatter, StrMethodFormatter
+
+from vllm_sink.tools.eval.comparison import Comparison, PolicyResult
+from vllm_sink.tools.output import figure, print_table, say
+
+
+def print_tables(result: Comparison) -> None:
+    print_table(
+        f"Perplexity by position: {result.model}, cache {result.cache:,}",
+        ["tokens", *(policy.name for policy in result.policies)],
+        (
+            [f"{start:,}-{min(start + result.span, result.num_tokens):,}"]
+            + [_number(policy, policy.by_span[row]) for policy in result.policies]
+            for row, start in enumerate(range(0, result.num_tokens - 1, result.span))
+        ),
+    )
+    print_table(
+        f"After the cache has filled, against {result.recommended} on the same tokens",
+        ["policy", "perplexity", "difference", "95% interval", "tokens"],
+        ([policy.name, _number(policy, policy.perplexity), *_gap(policy)] for policy in result.policies),
+    )
+    if any(policy.estimated for policy in result.policies):
+        say("~ Estimated from a sample of windows.")
+
+
+def print_recommendation(result: Comparison) -> None:
+    say(f"Recommended for a cache of {result.cache:,} tokens. Text that leaves the window is forgotten.")
+    say(result.command)
+
+
+def _number(policy: PolicyResult, perplexity: float | None) -> str:
+    return "-" if perplexity is None else f"{'~' if policy.estimated else ''}{perplexity:.2f}"
+
+
+def _gap(policy: PolicyResult) -> list[str]:
+    gap = policy.difference
+    if gap is None:
+        return ["-"] * 3
+    return [f"{gap.change:+.2%}", f"{gap.low:+.2%} to {gap.high:+.2%}", f"{gap.num_tokens:,}"]
+
+
+def draw(result: Comparison, path: Path) -> None:
+    with figure(path, 10, 4) as drawing:
+        curves, gaps = drawing.subplots(1, 2, width_ratios=[5, 2])
+        _draw_curves(curves, result)
+        _draw_gaps(gaps, result)
+        drawing.legend(loc="outside lower center", ncols=min(len(result.policies), 7), fontsize=9)
+
+
+def _colour(policy: PolicyResult, result: Comparison) -> Any:
+    if policy.sink_tokens is None:
+        return "tab:orange" if policy.estimated else "black"
+    counts = [other.sink_tokens for other in result.policies if other.sink_tokens]
+    if policy.sink_tokens == 0:
+        return "tab:red"
+    return colormaps["winter_r"]((counts.index(policy.sink_tokens) + 1) / len(counts))
+
+
+def _draw_curves(axes: Any, result: Comparison) -> None:
+    for policy in result.policies:
+        # A sample is too thin for the fine curve.
+        values, step = (
+            (policy.by_span, result.span) if policy.estimated else (policy.curve, result.curve_step)
+        )
+        starts: np.ndarray = np.arange(len(values)) * step
+        middles = (starts + np.minimum(starts + step, result.num_tokens)) / 2
+        style = "D" if policy.estimated else "--" if policy.sink_tokens is None else "-"
+        axes.plot(middles, np.array(values, float), style, color=_colour(policy, result), label=policy.name)
+    axes.axvline(result.cache, color="grey", linewidth=0.8, linestyle=":")
+    axes.annotate(" eviction starts", (result.cache, 0.02), xycoords=("data", "axes fraction"), color="grey")
+    axes.set_title(f"{Path(result.model).name}, cache of {result.cache:,} tokens")
+    axes.set(xlabel="position in the stream", ylabel="perplexity (lower is better)", yscale="log")
+    axes.set_xlim(0, result.num_tokens)
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.yaxis.set_major_formatter(LogFormatter())
+    axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+
+
+def _draw_gaps(axes: Any, result: Comparison) -> None:
+    for row, policy in enumerate(result.policies):
+        if gap := policy.difference:
+            error = [[gap.change - gap.low], [gap.high - gap.change]]
+            axes.errorbar(gap.change, row, xerr=error, fmt="o", color=_colour(policy, result), markersize=4)
+            label = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center", "fontsize": 8}
+            axes.annotate(f"{gap.change:+.1%}", (gap.change, row), **label)
+    axes.axvline(0, color="grey", linewidth=0.8)
+    axes.set_yticks(range(len(result.policies)), [policy.name for policy in result.policies])
+    axes.set_ylim(len(result.policies) - 0.5, -0.7)
+    axes.margins(x=0.15)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set(title=f"Against {result.recommended}", xlabel="perplexity, 95% interval")

@@ -1,0 +1,45 @@
+"""Loading a model's files, with one clear line where that fails."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm_sink.tools.errors import UserError
+
+
+def quiet_libraries() -> None:
+    """Call before they are imported: standard output is for results, and warnings bury progress bars."""
+    for name, value in {
+        "VLLM_LOGGING_LEVEL": "ERROR",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "TOKENIZERS_PARALLELISM": "false",
+    }.items():
+        os.environ.setdefault(name, value)
+    warnings.simplefilter("ignore", FutureWarning)
+
+
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        # vLLM's configs are pydantic models, which wrap the message in a report.
+        message = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
+        cause = message.removeprefix("Value error, ").strip().partition("\n")[0]
+        raise UserError(f"Cannot load the model {model}: {cause}") from error
+
+
+def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """A tokenizer that reads a control token's name in the user's text as ordinary text."""
+    from transformers import AutoTokenizer
+
+    with loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
+    tokenizer.split_special_tokens = True
+    return tokenizer

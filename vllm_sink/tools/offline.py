@@ -1,0 +1,143 @@
+"""Scoring prompts on real vLLM engines, one after another.
+
+The window is a setting of the engine, so each policy needs its own. vLLM is imported once, here, and each
+engine lives in a forked child, which starts in seconds and gives all GPU memory back when it ends.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from vllm_sink.policy import PIN_ARG
+from vllm_sink.tools.errors import UserError
+from vllm_sink.tools.loading import load_tokenizer, loading, quiet_libraries
+from vllm_sink.tools.output import progress_bars
+from vllm_sink.tools.processes import lead_group, stop_group, vllm_environment
+from vllm_sink.tools.server import failure_in
+
+# Scoring is all prefill, where compiling and CUDA graphs would cost more at start-up than they save.
+SCORING_FLAGS = ("--enforce-eager", "--max-num-seqs=1", "--no-enable-prefix-caching", "--disable-log-stats")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    parts: tuple[Sequence[int] | np.ndarray, ...]
+    num_scored: int
+    """How many of the last tokens are scored."""
+    pin: int | None = None
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: np.ndarray
+    is_likeliest: np.ndarray
+
+
+def engine_arguments(model: str, flags: Sequence[str]) -> Any:
+    """vLLM's `EngineArgs`, from the flags that `vllm serve` would take."""
+    quiet_libraries()
+    os.environ.update(vllm_environment(), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(message: str) -> NoReturn:
+        raise UserError(f"vLLM refused its flags: {message}")
+
+    # Only the asynchronous variant loads the plugins that add flags.
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.error = refuse
+    with loading(model):
+        return EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+
+
+class Scorer:
+    def __init__(self, model: str, flags: Sequence[str]) -> None:
+        self.model = model
+        self.flags = [*SCORING_FLAGS, *flags]
+        arguments = engine_arguments(model, self.flags)
+        if "kv_policy" in arguments.additional_config:
+            raise UserError("This command sets the --kv-policy flags itself. Drop those after the --.")
+        with loading(model):
+            self.config = config = arguments.create_model_config()
+        self.tokenizer = load_tokenizer(config.tokenizer, config.tokenizer_revision, config.trust_remote_code)
+
+    def score(self, label: str, flags: Sequence[str], prompts: Sequence[Prompt]) -> Iterator[Scores]:
+        """Start an engine with these flags as well, and yield each prompt's scores under a progress bar."""
+        arguments = engine_arguments(self.model, [*self.flags, *flags])
+        with _engine_process(arguments, prompts) as connection, progress_bars() as bars:
+            bar = bars.add_task(f"{label:<24}", total=sum(map(len, prompts)))
+            for _ in prompts:
+                while isinstance(message := connection.recv(), int):
+                    bars.advance(bar, message)
+                if not np.isfinite(message.logprobs).all():
+                    raise UserError(f"The model overflowed under {label}. Try --dtype bfloat16 or float32.")
+                yield message
+
+
+@contextmanager
+def _engine_process(arguments: Any, prompts: Sequence[Prompt]) -> Iterator[Connection]:
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    with receiver, tempfile.NamedTemporaryFile(prefix="vllm-sink-", suffix=".log") as log:
+        process = context.Process(target=_run_engine, args=(arguments, prompts, sender, log.fileno()))
+        with sender:
+            process.start()
+        assert process.pid is not None
+        try:
+            yield receiver
+        except EOFError:
+            process.join(5)
+            cause = failure_in(Path(log.name).read_text(errors="replace"))
+            raise UserError(f"The vLLM engine stopped: {cause}") from None
+        finally:
+            stop_group(process.pid, process.join)
+
+
+def _run_engine(arguments: Any, prompts: Sequence[Prompt], sender: Connection, log: int) -> None:
+    """Sends a count of tokens after each step, and the scores after each prompt."""
+    from vllm import LLMEngine
+
+    lead_group()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for descriptor in (1, 2):
+        os.dup2(log, descriptor)
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    engine = LLMEngine.from_engine_args(arguments)
+    step_tokens = engine.vllm_config.scheduler_config.max_num_batched_tokens
+    for index, prompt in enumerate(prompts):
+        token_ids = np.concatenate(prompt.parts).astype(int).tolist()
+        engine.add_request(str(index), {"type": "token", "prompt_token_ids": token_ids}, _sampling(prompt))
+        remaining = len(prompt)
+        while not (outputs := engine.step()):
+            sender.send(min(step_tokens, remaining))
+            remaining -= min(step_tokens, remaining)
+        sender.send(remaining)
+        scored = outputs[0].prompt_logprobs
+        sender.send(Scores(np.fromiter(scored.logprobs, np.float32), np.fromiter(scored.ranks, int) == 1))
+
+
+def _sampling(prompt: Prompt) -> Any:
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        max_tokens=1,
+        temperature=0,
+        detokenize=False,
+        prompt_logprobs=0,
+        prompt_logprob_start=len(prompt) - 1 - prompt.num_scored,
+        flat_logprobs=True,
+        extra_args=None if prompt.pin is None else {PIN_ARG: prompt.pin},
+    )
