@@ -172,3 +172,8 @@ class SinkPolicy:
     def first_pin_dependent_token(self, pinned: int) -> int:
         """Tokens before this index get plain causal attention, as under any longer pin."""
         return pinned + self.window
+
+
+def rewind_margin(window: int) -> int:
+    """How many tokens before a prompt's or a reply's end a later request may differ and still hit."""
+    return max(256, window // 8)

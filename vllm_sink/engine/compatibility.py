@@ -1,0 +1,114 @@
+"""Refuses, at start-up, every combination that the policy cannot serve exactly."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
+from vllm.v1.kv_cache_interface import KVCacheGroup
+
+from vllm_sink.engine.block_manager import SinkManager, is_pinning
+from vllm_sink.policy import PolicyError, SinkPolicy
+
+VERSION_KEY = "kv_policy_plugin_version"
+SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp")
+# These launch one CUDA block for every 256 tokens of the stream limit, along an axis that ends at 65,535.
+SCANNING_METHODS = ("ngram", "ngram_gpu", "suffix")
+MAX_SCANNED_TOKENS = 65535 * 256
+ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
+
+
+def plugin_version() -> str:
+    return version("vllm-sink")
+
+
+def check_versions(vllm_config: VllmConfig) -> None:
+    """Run in each worker, which may be on another node than the server."""
+    expected = vllm_config.additional_config[VERSION_KEY]
+    if plugin_version() != expected:
+        raise PolicyError(
+            f"This worker has vllm-sink {plugin_version()} but the server has {expected}. "
+            "Install the same version on every node."
+        )
+
+
+def check_engine(vllm_config: VllmConfig, policy: SinkPolicy) -> None:
+    for cause, way_out in _find_conflicts(vllm_config, policy):
+        raise PolicyError(f"--kv-policy sink cannot be used with {cause}. {way_out}.")
+
+
+def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[str, str]]:
+    cache, parallel, scheduler = config.cache_config, config.parallel_config, config.scheduler_config
+    if not (current_platform.is_cuda() or current_platform.is_cpu()):
+        yield f"a {current_platform.device_name} device", "Use an NVIDIA GPU, or VLLM_SINK_CPU=1"
+    if cache.kv_offloading_size is not None:
+        yield "KV offloading, which would lose the pinned blocks", "Drop --kv-offloading-size"
+    if config.kv_transfer_config is not None:
+        yield "a KV connector, which would lose the pinned blocks", "Drop --kv-transfer-config"
+    if config.attention_config.hisparse_config is not None:
+        yield "HiSparse, which manages the KV cache itself", "Drop hisparse_config"
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        yield "context parallelism, which splits a window across GPUs", "Use tensor or pipeline parallelism"
+    if parallel.use_ubatching:
+        yield "micro-batching, which reorders a batch's pins", "Drop --enable-dbo and --ubatch-size"
+    if cache.kv_sharing_fast_prefill:
+        yield "--kv-sharing-fast-prefill, which skips positions in some layers", "Drop that flag"
+    if not scheduler.enable_chunked_prefill:
+        yield "chunked prefill off, as a long prompt would not fit", "Drop --no-enable-chunked-prefill"
+    if scheduler.scheduler_cls is not None:
+        yield "another scheduler, because it brings its own", "Drop --scheduler-cls"
+    if (backend := config.attention_config.backend) is not None and backend.name != "FLASH_ATTN":
+        yield f"the {backend.name} attention backend, which would ignore the pin", "Use FLASH_ATTN"
+    if envs.VLLM_USE_RUST_FRONTEND is True:
+        yield "the Rust front end, which would skip the policy's checks", "Unset VLLM_USE_RUST_FRONTEND"
+    for fusion in ATTENTION_FUSIONS:
+        if getattr(config.compilation_config.pass_config, fusion):
+            yield f"the compilation pass {fusion}, which bypasses its attention", "Turn the pass off"
+    if cache.sliding_window is not None and policy.cache > cache.sliding_window:
+        yield (
+            f"a cache of {policy.cache} tokens, as every layer of this model sees only {cache.sliding_window}",
+            f"Set --kv-window to at most {cache.sliding_window - policy.sink_tokens}",
+        )
+    if (speculation := config.speculative_config) is None:
+        return
+    if speculation.method not in SPECULATIVE_METHODS or speculation.parallel_drafting:
+        yield (
+            f"this form of {speculation.method} speculation, whose drafts are not causal",
+            f"Use one of {', '.join(SPECULATIVE_METHODS)}, without parallel drafting",
+        )
+    if speculation.method in SCANNING_METHODS and policy.stream_limit > MAX_SCANNED_TOKENS:
+        yield (
+            f"{speculation.method} speculation at this stream limit, which its kernels cannot scan",
+            f"Lower --kv-stream-limit to {MAX_SCANNED_TOKENS}",
+        )
+
+
+def check_kv_cache_groups(groups: list[KVCacheGroup], policy: SinkPolicy) -> None:
+    """vLLM may regroup layers after the workers converted them."""
+    expected = (SinkManager, MambaManager, *([FullAttentionManager] if policy.full_layers else []))
+    for group in groups:
+        if not issubclass(group.manager_cls, expected):
+            raise PolicyError(
+                f"{group.layer_names[0]} would keep its KV cache in a {group.manager_cls.__name__}, which the "
+                "sink policy does not bound. Drop --disable-hybrid-kv-cache-manager if it is set; "
+                "otherwise serve this model without --kv-policy sink."
+            )
+    if not any(map(is_pinning, groups)):
+        raise PolicyError(
+            "No layer is left for the sink policy to evict from. Name fewer --kv-full-layers, and drop "
+            "--disable-hybrid-kv-cache-manager if it is set."
+        )
+
+
+def check_memory(vllm_config: VllmConfig, policy: SinkPolicy, needed: int, available: int) -> None:
+    if needed > available:
+        full_layers = ", name fewer --kv-full-layers" if policy.full_layers else ""
+        raise PolicyError(
+            f"One stream needs {needed / 2**20:,.2f} MiB of KV cache for {policy.sink_tokens:,} sink tokens, a "
+            f"window of {policy.window:,} and {vllm_config.max_in_flight_tokens:,} tokens in flight, which is "
+            f"{(needed - available) / 2**20:,.2f} MiB more than there is. Lower --kv-window or "
+            f"--max-num-batched-tokens{full_layers}, or raise --gpu-memory-utilization or "
+            "--kv-cache-memory-bytes."
+        )

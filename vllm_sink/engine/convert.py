@@ -1,0 +1,97 @@
+"""Turns the attention layers of a loaded model into sink layers."""
+
+import functools
+
+import torch
+from vllm.config import ModelConfig, VllmConfig
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
+
+from vllm_sink.engine.block_manager import SinkManager
+from vllm_sink.engine.rope import make_rope_exact
+from vllm_sink.kernels.sink_attention import Sinks
+from vllm_sink.policy import PolicyError, SinkPolicy
+
+SUPPORTED_KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
+
+
+def convert_model(
+    model: torch.nn.Module,
+    model_config: ModelConfig,
+    vllm_config: VllmConfig,
+    policy: SinkPolicy,
+    pins: torch.Tensor,
+    sink_impl_cls: type,
+) -> None:
+    """Global layers get the policy's window and the pin; local and `--kv-full-layers` ones attend as before."""
+    rotations = make_rope_exact(model, vllm_config, model_config)
+    is_draft = model_config is not vllm_config.model_config
+    layers = [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, Attention) and layer.attn_type == AttentionType.DECODER
+    ]
+    for layer in layers:
+        _check_layer(layer)
+        if not is_draft and _is_kept_whole(layer, policy):
+            continue
+        is_global = _is_global(layer, vllm_config, policy)
+        if is_global:
+            sinks = Sinks(pins, policy.window, policy.trained_length, rotations[layer.layer_name])
+            _attend_to_sinks(layer, sinks, sink_impl_cls)
+        sink_tokens = policy.sink_tokens if is_global else None
+        layer.get_kv_cache_config = functools.partial(_layer_config, layer, sink_tokens)
+
+
+def _check_layer(layer: Attention) -> None:
+    if type(layer).get_kv_cache_config is not Attention.get_kv_cache_config:
+        raise PolicyError(
+            f"{layer.layer_name} is a {type(layer).__name__}, whose KV cache the sink policy cannot manage. "
+            "Serve this model without --kv-policy sink."
+        )
+    if layer.kv_cache_dtype not in SUPPORTED_KV_CACHE_DTYPES:
+        raise PolicyError(
+            f"The sink policy cannot read a {layer.kv_cache_dtype} KV cache. "
+            f"Set --kv-cache-dtype to one of {', '.join(SUPPORTED_KV_CACHE_DTYPES)}."
+        )
+
+
+def _is_kept_whole(layer: Attention, policy: SinkPolicy) -> bool:
+    if not policy.full_layers:
+        return False
+    # A layer that reads another's cache can see only what that one keeps.
+    index = extract_layer_index(layer.kv_sharing_target_layer_name or layer.layer_name)
+    if (
+        index in policy.full_layers
+        and (layer.sliding_window or policy.trained_length) < policy.trained_length
+    ):
+        raise PolicyError(
+            f"--kv-full-layers names layer {index}, which the model limits to a window of "
+            f"{layer.sliding_window} tokens. Name global layers only."
+        )
+    return index in policy.full_layers
+
+
+def _is_global(layer: Attention, vllm_config: VllmConfig, policy: SinkPolicy) -> bool:
+    """A window that all layers share counts as the model's context; start-up fitted the cache inside it."""
+    window = layer.sliding_window
+    return window in (None, vllm_config.cache_config.sliding_window) or window >= policy.trained_length
+
+
+def _attend_to_sinks(layer: Attention, sinks: Sinks, sink_impl_cls: type) -> None:
+    if type(layer.impl) is not sink_impl_cls.stock_impl_cls:  # type: ignore[attr-defined]
+        raise PolicyError(
+            f"{layer.layer_name} runs on {type(layer.impl).__name__}, which would ignore the pinned tokens. "
+            "The sink policy needs --attention-backend FLASH_ATTN."
+        )
+    layer.sliding_window = sinks.window
+    layer.impl.__class__ = sink_impl_cls
+    layer.impl.sliding_window = (sinks.window - 1, 0)
+    layer.impl.pinned = sinks
+
+
+def _layer_config(layer: Attention, sink_tokens: int | None, vllm_config: VllmConfig) -> KVCacheLayerConfig:
+    spec = Attention.get_kv_cache_config(layer, vllm_config).spec
+    return SinkManager.layer_config(spec, sliding_window=layer.sliding_window, sink_tokens=sink_tokens)

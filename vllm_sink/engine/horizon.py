@@ -1,0 +1,52 @@
+"""Which part of a long prompt cannot influence the answer.
+
+Each layer carries a token's influence at most its window - 1 tokens further. So the pinned head and the last
+H + 1 tokens give the same logits as the whole prompt, where H is the sum over layers.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+from vllm.utils.math_utils import round_down, round_up
+from vllm.v1.kv_cache_interface import KVCacheGroup
+from vllm.v1.request import Request
+
+from vllm_sink.engine.block_manager import SinkManager
+from vllm_sink.policy import SinkPolicy, rewind_margin
+
+
+@dataclass(frozen=True)
+class Jump:
+    departure: int
+    """The request computes up to here first: at least its pinned head."""
+    target: int
+
+
+@dataclass(frozen=True)
+class Horizon:
+    reach: int
+    """H: outputs are exact from this many tokens after a jump's target."""
+    run_up: int
+    """Tokens computed before the first needed output: H, and a margin for the next turn to rewind into."""
+    alignment: int
+
+    @classmethod
+    def of(cls, groups: list[KVCacheGroup], policy: SinkPolicy, alignment: int) -> Self | None:
+        """None if a full or recurrent layer can remember any token."""
+        if not all(issubclass(group.manager_cls, SinkManager) for group in groups):
+            return None
+        reach = sum(
+            len(group.layer_names) * (group.manager_config.params.sliding_window - 1) for group in groups
+        )
+        if policy.horizon_windows:
+            reach = min(reach, policy.horizon_windows * policy.window - 1)
+        return cls(reach, reach + rewind_margin(policy.window), alignment)
+
+    def plan(self, request: Request, num_computed_tokens: int) -> Jump | None:
+        if request.mm_features or request.prompt_embeds is not None:
+            return None
+        # The bound on cache hits is the first token whose logits are needed, prompt logprobs included.
+        target = round_down(request.get_max_cache_hit_length() - self.run_up, self.alignment)
+        departure = round_up(max(request.block_hashes.pinned_tokens, num_computed_tokens + 1), self.alignment)
+        # One more block, for the slots that a draft model writes ahead.
+        return Jump(departure, target) if target > departure + self.alignment else None

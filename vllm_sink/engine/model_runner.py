@@ -1,0 +1,50 @@
+"""Carries each request's pin from the scheduler to the attention kernels."""
+
+from typing import Any
+
+import torch
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from vllm_sink.engine.block_manager import is_pinning
+from vllm_sink.engine.block_tables import Pins, SinkBlockTables
+from vllm_sink.policy import SinkPolicy
+
+NULL_BLOCK_ID = 0
+
+
+class SinkModelRunner(GPUModelRunner):
+    sink_policy: SinkPolicy
+    pins: Pins
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        groups = self.kv_cache_config.kv_cache_groups
+        # In place, because the speculator and the model state already hold this object.
+        self.block_tables.__class__ = SinkBlockTables
+        self.block_tables.pins = self.pins
+        self.block_tables.is_pinning = torch.tensor(
+            [is_pinning(group) for group in groups], dtype=torch.int32, device=self.device
+        )
+
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().add_requests(scheduler_output)
+        requests = scheduler_output.scheduled_new_reqs
+        if not requests:
+            return
+        for request in requests:
+            slot = self.req_states.req_id_to_index[request.req_id]
+            self.pins.by_slot.np[slot] = self.sink_policy.pinned_tokens(request.sampling_params.extra_args)
+        self.pins.by_slot.copy_to_uva()
+        if any(map(self._has_jumped, requests)):
+            # Its first window reads the null block. That cannot reach its output, unless a warm-up left a NaN.
+            for kv_cache in self.kv_caches:
+                kv_cache[NULL_BLOCK_ID].zero_()
+
+    def _has_jumped(self, request: NewRequestData) -> bool:
+        """Whether the block of the last token that counts as computed is missing."""
+        last_token = request.num_computed_tokens - 1
+        return last_token >= 0 and any(
+            is_pinning(group) and block_ids[last_token // group.block_size] == NULL_BLOCK_ID
+            for group, block_ids in zip(self.kv_cache_config.kv_cache_groups, request.block_ids, strict=True)
+        )

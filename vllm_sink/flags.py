@@ -1,0 +1,86 @@
+"""The `--kv-*` flags: shorthand for the keys of `additional_config["kv_policy"]`."""
+
+import argparse
+from typing import Any
+
+from vllm_sink.policy import (
+    OVERFLOW_MODES,
+    PIN_MODES,
+    POLICY_NAMES,
+    SETTINGS_KEY,
+    PolicyError,
+    flag_for,
+)
+
+
+def layer_numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "name": {
+        "choices": POLICY_NAMES,
+        "help": "'sink' pins each sequence's first tokens, keeps a window of recent ones and forgets the text "
+        "between, so that streams run in constant KV memory. Default: 'full', which is stock vLLM.",
+    },
+    "sink_tokens": {"type": int, "help": "Tokens pinned at the start of every sequence. Default: 16."},
+    "window": {
+        "type": int,
+        "help": "Recent tokens that each token sees. Default: --max-model-len minus --kv-sink-tokens.",
+    },
+    "stream_limit": {
+        "type": int,
+        "help": "Most tokens, prompt plus output, in one request. Costs 4 bytes of host memory a token for "
+        "each of --max-num-seqs. Default: 1048576, or twice the cache if that is more.",
+    },
+    "pin": {
+        "choices": PIN_MODES,
+        "help": "What chats pin: 'system' (system prompt and tools), 'task' (the first user message too) or "
+        "'none'. Default: 'auto', which is 'task' with tools and 'system' without.",
+    },
+    "max_sink_tokens": {
+        "type": int,
+        "help": "Ceiling on a request's pin. Default: the window or half the trained context, whichever is "
+        "less. Never more than the KV cache holds.",
+    },
+    "overflow": {
+        "choices": OVERFLOW_MODES,
+        "help": "What may be out of view when an answer starts: 'all', 'none', or the default 'history' "
+        "(anything but a chat's newest message).",
+    },
+    "full_layers": {
+        "type": layer_numbers,
+        "nargs": "+",
+        "metavar": "0,7,...",
+        "help": "Layers that keep every token. The stream limit is then at most the trained context.",
+    },
+    "horizon_windows": {
+        "type": int,
+        "help": "Compute only this many windows of a long prompt: an approximation. Default: all that can "
+        "influence the answer, which is exact.",
+    },
+}
+
+
+def destination(key: str) -> str:
+    return flag_for(key).removeprefix("--").replace("-", "_")
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("KVPolicyConfig", "Attention sinks, from the vllm-sink plugin.")
+    for key, options in FLAGS.items():
+        # Suppressed defaults leave no trace in vLLM's arguments or logs while the flags are unused.
+        group.add_argument(flag_for(key), default=argparse.SUPPRESS, **options)
+
+
+def merge_into(additional_config: Any, args: argparse.Namespace) -> Any:
+    """A copy of `additional_config` in which the flags that were given override their keys."""
+    given = {key: getattr(args, destination(key)) for key in FLAGS if hasattr(args, destination(key))}
+    if not given:
+        return additional_config
+    if "full_layers" in given:
+        given["full_layers"] = [layer for layers in given["full_layers"] for layer in layers]
+    settings = additional_config.get(SETTINGS_KEY, {})
+    if not isinstance(settings, dict):
+        raise PolicyError(f"additional_config's {SETTINGS_KEY} must be a mapping, not {settings!r}.")
+    return {**additional_config, SETTINGS_KEY: {**settings, **given}}
