@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, real engines and servers, and the oracle."""

@@ -1,0 +1,40 @@
+"""Child processes forked from one that has vLLM imported."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["support.preload"])
+
+
+def _run(log_path, environment, target, args):
+    os.setsid()
+    os.environ.update(environment)
+    with open(log_path, "a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    target(*args)
+
+
+class Child:
+    """Runs `target(*args)` in its own process group, with its output in `log`."""
+
+    def __init__(self, target, *args, env=None):
+        self._log_file = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.process = CONTEXT.Process(target=_run, args=(self._log_file.name, env or {}, target, args))
+        self.process.start()
+
+    @property
+    def log(self):
+        return Path(self._log_file.name).read_text(errors="replace")
+
+    def stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
