@@ -1,0 +1,1 @@
+../../helm/vllm-sink/files/alerts.yaml
