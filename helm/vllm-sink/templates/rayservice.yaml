@@ -1,0 +1,25 @@
+{{- if eq .Values.ray.mode "serve" }}
+{{- $minWorkers := mul (include "sink.minReplicas" .) .Values.ray.nodes }}
+{{- $maxWorkers := mul (include "sink.maxReplicas" .) .Values.ray.nodes }}
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: {{ include "sink.name" . }}
+  labels: {{- include "sink.labels" . | nindent 4 }}
+spec:
+  # After an upgrade, the old cluster finishes its streams.
+  rayClusterDeletionDelaySeconds: {{ int .Values.drainSeconds }}
+  serveService:
+    metadata:
+      name: {{ include "sink.name" . }}
+      annotations: {{ toJson .Values.service.annotations }}
+    spec:
+      type: {{ .Values.service.type }}
+  serveConfigV2: |
+    {{- include "sink.serveConfig" . | nindent 4 }}
+  rayClusterConfig:
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      securityContext: {{ omit .Values.securityContext "readOnlyRootFilesystem" | toJson }}
+    {{- include "sink.rayCluster" (list . "serve-head" "serve-worker" $minWorkers $maxWorkers) | nindent 4 }}
+{{- end }}
