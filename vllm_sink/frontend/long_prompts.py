@@ -1,0 +1,70 @@
+"""How a renderer tokenises long texts: with reuse, and out of the way of short ones."""
+
+import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any
+
+from vllm_sink.frontend.token_reuse import PieceTokenizer, find_markers
+from vllm_sink.policy import SinkPolicy
+
+MIN_REUSED_CHARS = 8192
+# Tokenising this much from nothing takes about a fifth of a second.
+MIN_OWN_THREAD_CHARS = 2**18
+MIN_REMEMBERED_TOKENS = 2**24
+
+# The cache salt of the request being rendered, in a tuple. None where nobody has said whose text it is.
+_salt: ContextVar[tuple[object] | None] = ContextVar("salt", default=None)
+
+
+@contextmanager
+def reusing_tokens(cache_salt: object) -> Iterator[None]:
+    token = _salt.set((cache_salt,))
+    try:
+        yield
+    finally:
+        _salt.reset(token)
+
+
+class LongPrompts:
+    def __init__(self, renderer: Any, policy: SinkPolicy) -> None:
+        markers = find_markers(renderer.tokenizer)
+        capacity = max(MIN_REMEMBERED_TOKENS, 2 * policy.stream_limit)
+        self._pieces = PieceTokenizer(renderer.tokenizer, markers, capacity) if markers else None
+        self._renderer = renderer
+        self._threads = ThreadPoolExecutor(renderer.model_config.renderer_num_workers, "long_prompts")
+        renderer._resources.callback(self._threads.shutdown, wait=False)
+
+    def tokenize_async(self, prompt: Any, params: Any) -> asyncio.Future[Any]:
+        renderer = self._renderer
+        threads = self._threads if len(prompt["prompt"]) >= MIN_OWN_THREAD_CHARS else renderer._executor
+        job = (copy_context().run, renderer._tokenize_text_prompt, prompt, params)
+        return asyncio.get_running_loop().run_in_executor(threads, *job)
+
+    def reused_ids(self, prompt: Any, params: Any) -> list[int] | None:
+        """The ids of a text prompt, or None where vLLM must tokenise it."""
+        text, salt = prompt["prompt"], _salt.get()
+        if (
+            self._pieces is None
+            or salt is None
+            or len(text) < MIN_REUSED_CHARS
+            or _needs_more_than_ids(params)
+        ):
+            return None
+        max_length = params.get_encode_kwargs().get("max_length")
+        if max_length is not None and max_length <= self._pieces.num_special_tokens:
+            return None
+        # Offline prompts carry their own salt, which may be any object.
+        scope = repr((*salt, prompt.get("cache_salt")))
+        return self._pieces.encode(text, scope, params.add_special_tokens, max_length)
+
+
+def _needs_more_than_ids(params: Any) -> bool:
+    """Whether vLLM wants each token's offsets, or to know which tokens the tokenizer added."""
+    is_sliced_later = params.truncation_side is not None and params.add_special_tokens
+    wants_mask = params.truncate_prompt_tokens is not None and (
+        params.needs_detokenization or is_sliced_later
+    )
+    return wants_mask or params.return_token_offsets

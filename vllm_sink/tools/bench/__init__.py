@@ -1,0 +1,1 @@
+"""Measure the policy beside stock vLLM."""
