@@ -41,8 +41,8 @@ class Layer:
     """Attention to the tokens that the policy would evict."""
     far_copying: float
     """Where the text repeats a pair of tokens from that far back: the weight that the first token of the
-    pair puts on the earlier second one, in the layer's strongest head. Far mass alone would also count
-    heads that only rest on later sinks, or that spread evenly."""
+    pair puts on the earlier second one, beyond what that token gets anyway, in the layer's strongest head.
+    Far mass alone would also count heads that only rest on later sinks, or that spread evenly."""
     mean_distance: float
     """Of the attention that does not go to the sinks."""
     value_norms_of_sinks: list[float]
@@ -70,8 +70,12 @@ class Totals:
     def __init__(self, shape: tuple[int, int], tokens: torch.Tensor, sink_tokens: int, window: int) -> None:
         self.tokens, self.sink_tokens, self.window = tokens, sink_tokens, window
         self.on_sinks = torch.zeros(*shape, sink_tokens)
-        self.far, self.copied, self.others, self.distance = torch.zeros(4, *shape)
-        self.by_position, self.num_viewers = torch.zeros(2, len(tokens))
+        self.copied, self.others, self.distance = torch.zeros(3, *shape)
+        # By key.
+        self.far = torch.zeros(*shape, len(tokens))
+        self.by_position, self.num_viewers, self.num_far_viewers, self.num_copiers = torch.zeros(
+            4, len(tokens)
+        )
         self.num_queries = self.num_copies = 0
 
     def add(self, attentions: Iterable[torch.Tensor], start: int, stop: int) -> None:
@@ -87,15 +91,21 @@ class Totals:
         self.num_copies += int(sources.any(1).sum())
         self.num_queries += stop - first
         self.num_viewers[:stop] += (distances >= 0).sum(0)
+        self.num_far_viewers[:stop] += is_far.sum(0)
+        self.num_copiers[:stop] += sources.sum(0)
         for layer, attention in enumerate(attentions):
             weights = attention[0, :, first - start :].float().cpu()
             others = weights[..., sinks:]
             self.on_sinks[layer] += weights[..., :sinks].sum(1)
-            self.far[layer] += (weights * is_far).sum((1, 2))
+            self.far[layer, :, :stop] += (weights * is_far).sum(1)
             self.copied[layer] += weights[:, sources].sum(1)
             self.others[layer] += others.sum((1, 2))
             self.distance[layer] += (others * distances[:, sinks:]).sum((1, 2))
             self.by_position[:stop] += weights.sum(1).mean(0) / len(self.far)
+
+    def far_copying(self) -> torch.Tensor:
+        usual = self.far @ (self.num_copiers / self.num_far_viewers.clamp(min=1))
+        return (self.copied - usual).clamp(min=0) / max(1, self.num_copies)
 
     def _earlier_continuations(self, first: int, stop: int) -> torch.Tensor:
         """`[queries, keys]`: the key is the query's next token, and follows the query's own token."""
@@ -143,7 +153,7 @@ def read(model: Any, totals: Totals) -> list[torch.Tensor]:
     """Fill `totals`, and return each layer's value norms as `[KV heads, tokens]`."""
     # Made without a config, the cache keeps every token in sliding-window layers too.
     cache, tokens = DynamicCache(), totals.tokens
-    chunk = max(1, MAX_CHUNK_WEIGHTS // (totals.far.numel() * len(tokens)))
+    chunk = max(1, MAX_CHUNK_WEIGHTS // totals.far.numel())
     with progress_bars() as bars:
         bar = bars.add_task("reading", total=len(tokens))
         for start in range(0, len(tokens), chunk):
@@ -158,13 +168,13 @@ def read(model: Any, totals: Totals) -> list[torch.Tensor]:
 
 def summarise(model: str, totals: Totals, value_norms: list[torch.Tensor], top: int) -> Inspection:
     sinks, num_queries = totals.sink_tokens, totals.num_queries
-    sink_mass = totals.on_sinks.sum(2) / num_queries
+    sink_mass, far_copying = totals.on_sinks.sum(2) / num_queries, totals.far_copying()
     layers = [
         Layer(
             layer=layer,
             sink_mass=sink_mass[layer].mean().item(),
-            far_mass=totals.far[layer].mean().item() / num_queries,
-            far_copying=totals.copied[layer].max().item() / max(1, totals.num_copies),
+            far_mass=totals.far[layer].sum(1).mean().item() / num_queries,
+            far_copying=far_copying[layer].max().item(),
             mean_distance=(totals.distance[layer].sum() / totals.others[layer].sum()).item(),
             value_norms_of_sinks=norms[:, :sinks].mean(0).tolist(),
             value_norm_of_others=norms[:, sinks:].mean().item(),
