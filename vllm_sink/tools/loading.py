@@ -1,24 +1,21 @@
 """Loading a model's files, with one clear line where that fails."""
 
+import logging
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from vllm_sink.policy import PolicyError
 from vllm_sink.tools.errors import UserError
 
 
 def quiet_libraries() -> None:
     """Call before they are imported: standard output is for results, and warnings bury progress bars."""
-    for name, value in {
-        "VLLM_LOGGING_LEVEL": "ERROR",
-        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
-        "TRANSFORMERS_VERBOSITY": "error",
-        "HF_HUB_VERBOSITY": "error",
-        "TOKENIZERS_PARALLELISM": "false",
-    }.items():
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore", FutureWarning)
 
 
@@ -26,6 +23,8 @@ def quiet_libraries() -> None:
 def loading(model: str) -> Iterator[None]:
     try:
         yield
+    except PolicyError:
+        raise
     except (OSError, ValueError) as error:
         # vLLM's configs are pydantic models, which wrap the message in a report.
         message = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)

@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from vllm_sink.policy import PIN_ARG
+from vllm_sink.policy import PIN_ARG, SETTINGS_KEY
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.loading import load_tokenizer, loading, quiet_libraries
 from vllm_sink.tools.output import progress_bars
@@ -46,8 +46,8 @@ class Scores:
     is_likeliest: np.ndarray
 
 
-def engine_arguments(model: str, flags: Sequence[str]) -> Any:
-    """vLLM's `EngineArgs`, from the flags that `vllm serve` would take."""
+def engine_arguments(model: str, flags: Sequence[str], policy_flags: Sequence[str] = ()) -> Any:
+    """vLLM's `EngineArgs`, from the flags that `vllm serve` would take: the user's, then the command's."""
     quiet_libraries()
     os.environ.update(vllm_environment(), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
@@ -60,7 +60,10 @@ def engine_arguments(model: str, flags: Sequence[str]) -> Any:
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.error = refuse
     with loading(model):
-        return EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags]))
+        arguments = EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags, *policy_flags]))
+    if not policy_flags and SETTINGS_KEY in arguments.additional_config:
+        raise UserError("This command sets the policy's flags itself. Drop those after the --.")
+    return arguments
 
 
 class Scorer:
@@ -68,15 +71,13 @@ class Scorer:
         self.model = model
         self.flags = [*SCORING_FLAGS, *flags]
         arguments = engine_arguments(model, self.flags)
-        if "kv_policy" in arguments.additional_config:
-            raise UserError("This command sets the --kv-policy flags itself. Drop those after the --.")
         with loading(model):
             self.config = config = arguments.create_model_config()
         self.tokenizer = load_tokenizer(config.tokenizer, config.tokenizer_revision, config.trust_remote_code)
 
     def score(self, label: str, flags: Sequence[str], prompts: Sequence[Prompt]) -> Iterator[Scores]:
         """Start an engine with these flags as well, and yield each prompt's scores under a progress bar."""
-        arguments = engine_arguments(self.model, [*self.flags, *flags])
+        arguments = engine_arguments(self.model, self.flags, flags)
         with _engine_process(arguments, prompts) as connection, progress_bars() as bars:
             bar = bars.add_task(f"{label:<24}", total=sum(map(len, prompts)))
             for _ in prompts:

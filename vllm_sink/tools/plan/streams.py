@@ -1,0 +1,88 @@
+"""A plan's rows. Each is an engine config made from `vllm serve` flags, with no model loaded."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_sink.policy import Settings
+from vllm_sink.tools.arguments import sink_flags
+from vllm_sink.tools.errors import UserError
+from vllm_sink.tools.loading import loading
+from vllm_sink.tools.offline import engine_arguments
+from vllm_sink.tools.processes import CPU_MODE
+
+GIB = 2**30
+RESERVED_SHARE = 0.08
+DEFAULT_CACHES = (1024, 4096, 16384, 65536)
+# vLLM's defaults on a GPU: the block size, and the tokens in a step by the least GPU memory.
+BLOCK_SIZE = 16
+STEP_TOKENS = {160 * GIB: 16384, 70 * GIB: 8192, 0: 2048}
+
+
+@dataclass(frozen=True)
+class Row:
+    window: int | None
+    """None for full attention."""
+    tokens_in_view: int
+    stream_bytes: int
+    streams: int
+    """0 where the server would not start."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Bytes are those on each GPU."""
+
+    model: str
+    pin: int
+    weight_bytes: int | None
+    """None where --kv-cache-memory-bytes gave the pool."""
+    pool_bytes: int
+    rows: list[Row]
+
+
+def make_plan(args: argparse.Namespace) -> Plan:
+    # The plan is for the GPU described, not for one that this machine may have.
+    os.environ[CPU_MODE] = "1"
+    step_tokens = next(tokens for memory, tokens in STEP_TOKENS.items() if args.gpu_memory >= memory)
+    flags = [f"--block-size={BLOCK_SIZE}", f"--max-num-batched-tokens={step_tokens}", *args.vllm_flags]
+    stock = engine_arguments(args.model, flags)
+    given_pool, utilization = stock.kv_cache_memory_bytes, stock.gpu_memory_utilization
+    full = _engine_config(args.model, stock)
+    from vllm_sink.tools.plan import pool, weights
+
+    context = full.model_config.max_model_len
+    windows = sorted(set(args.windows or default_windows(args.pin, context)))
+    configs = [
+        _engine_config(args.model, engine_arguments(args.model, flags, sink_flags(args.pin, window)))
+        for window in windows
+    ]
+    pool.check_plannable(full)
+    num_gpus = full.parallel_config.tensor_parallel_size
+    if given_pool:
+        weight_bytes, pool_bytes = None, given_pool
+    else:
+        weight_bytes = (args.weights or weights.total_bytes(full.model_config)) // num_gpus
+        reserve = RESERVED_SHARE * args.gpu_memory if args.reserve is None else args.reserve
+        pool_bytes = int(args.gpu_memory * (utilization or 1) - reserve) - weight_bytes
+        if pool_bytes <= 0:
+            raise UserError(
+                f"The weights take {weight_bytes / GIB:,.1f} GiB on each GPU and leave no room for a KV "
+                "cache. Spread them over more GPUs, as in: -- --tensor-parallel-size 2"
+            )
+    rows = [Row(None, context, *pool.fit(full, pool_bytes))]
+    for window, config in zip(windows, configs, strict=True):
+        rows.append(Row(window, args.pin + window, *pool.fit(config, pool_bytes)))
+    return Plan(args.model, args.pin, weight_bytes, pool_bytes, rows)
+
+
+def default_windows(pin: int, context: int) -> list[int]:
+    """Round caches for the default pin. By default no request may pin more than the window."""
+    windows = [cache - Settings.sink_tokens for cache in DEFAULT_CACHES]
+    return [window for window in windows if pin <= window < context - pin] or [max(1, (context - pin) // 2)]
+
+
+def _engine_config(model: str, arguments: Any) -> Any:
+    with loading(model):
+        return arguments.create_engine_config()
