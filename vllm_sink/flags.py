@@ -20,8 +20,8 @@ def layer_numbers(text: str) -> list[int]:
 FLAGS: dict[str, dict[str, Any]] = {
     "name": {
         "choices": POLICY_NAMES,
-        "help": "'sink' pins each sequence's first tokens, keeps a window of recent ones and forgets the text "
-        "between, so that streams run in constant KV memory. Default: 'full', which is stock vLLM.",
+        "help": "'sink' pins each sequence's first tokens, keeps a window of recent ones and forgets the "
+        "text between, so that streams run in constant KV memory. Default: 'full', which is stock vLLM.",
     },
     "sink_tokens": {"type": int, "help": "Tokens pinned at the start of every sequence. Default: 16."},
     "window": {

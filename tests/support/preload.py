@@ -1,6 +1,20 @@
 """Imported once by the fork server, so that each engine or server starts without importing vLLM again."""
 
+import gc
+import importlib
+
 from vllm.platforms import current_platform
 
-if current_platform.is_cpu():
-    import vllm_sink.cpu.worker  # noqa: F401
+MODULES = [
+    "vllm_sink.cpu.worker" if current_platform.is_cpu() else "vllm",
+    "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.llm",
+    "vllm.model_executor.layers.fusion.fused_act_quant",
+    "vllm.model_executor.models.transformers.causal",
+    "vllm.v1.engine.core",
+]
+for module in MODULES:
+    importlib.import_module(module)
+
+# vLLM collects garbage several times while it starts; these objects need no looking at.
+gc.freeze()

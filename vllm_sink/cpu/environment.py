@@ -2,6 +2,8 @@
 
 import os
 
+SHARE_NUMA_VARIABLE = "VLLM_CPU_SIM_MULTI_NUMA"
+
 
 def prepare() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -9,6 +11,6 @@ def prepare() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Ray would otherwise fill that list with its logical GPUs.
     os.environ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
-    # Lets workers outnumber NUMA nodes, and leaves their threads to the kernel.
-    os.environ.setdefault("VLLM_CPU_SIM_MULTI_NUMA", "1")
+    # Its presence lets workers outnumber NUMA nodes; any other value would insist on binding their threads.
+    os.environ.setdefault(SHARE_NUMA_VARIABLE, "0")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")

@@ -1,10 +1,12 @@
 """vLLM's CPU platform without its compiled kernels, and with the engine defaults of a GPU."""
 
+import functools
 import os
 from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_sink.cpu.environment import SHARE_NUMA_VARIABLE
 from vllm_sink.plugin import CPU_MODE_VARIABLE
 
 if TYPE_CHECKING:
@@ -32,15 +34,18 @@ class TorchCpuPlatform(CpuPlatform):
 
         from vllm_sink.cpu import batch_defaults
 
-        envs.environment_variables[CPU_MODE_VARIABLE] = lambda: os.getenv(CPU_MODE_VARIABLE)
+        # vLLM warns of VLLM_ variables that it does not know.
+        for name in (CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE):
+            envs.environment_variables[name] = functools.partial(os.getenv, name)
         batch_defaults.install()
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode
+        from vllm.config.utils import is_runtime_default
 
         compilation = vllm_config.compilation_config
-        if compilation.mode is None:
+        if is_runtime_default(compilation.mode):
             compilation.mode = CompilationMode.NONE
         # The CPU forms of custom ops call the missing kernels; their PyTorch forms do not.
         compilation.custom_ops = ["none"]
@@ -68,6 +73,7 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_sink.cpu import sampler_kernels
+        from vllm_sink.cpu import interpreter, sampler_kernels
 
+        interpreter.install()
         sampler_kernels.install()

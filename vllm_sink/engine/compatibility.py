@@ -68,7 +68,7 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
             yield f"the compilation pass {fusion}, which bypasses its attention", "Turn the pass off"
     if cache.sliding_window is not None and policy.cache > cache.sliding_window:
         yield (
-            f"a cache of {policy.cache} tokens, as every layer of this model sees only {cache.sliding_window}",
+            f"a cache of {policy.cache} tokens, as all layers of this model see only {cache.sliding_window}",
             f"Set --kv-window to at most {cache.sliding_window - policy.sink_tokens}",
         )
     if (speculation := config.speculative_config) is None:
@@ -91,8 +91,8 @@ def check_kv_cache_groups(groups: list[KVCacheGroup], policy: SinkPolicy) -> Non
     for group in groups:
         if not issubclass(group.manager_cls, expected):
             raise PolicyError(
-                f"{group.layer_names[0]} would keep its KV cache in a {group.manager_cls.__name__}, which the "
-                "sink policy does not bound. Drop --disable-hybrid-kv-cache-manager if it is set; "
+                f"{group.layer_names[0]} would keep its KV cache in a {group.manager_cls.__name__}, which "
+                "the sink policy does not bound. Drop --disable-hybrid-kv-cache-manager if it is set; "
                 "otherwise serve this model without --kv-policy sink."
             )
     if not any(map(is_pinning, groups)):
@@ -106,9 +106,9 @@ def check_memory(vllm_config: VllmConfig, policy: SinkPolicy, needed: int, avail
     if needed > available:
         full_layers = ", name fewer --kv-full-layers" if policy.full_layers else ""
         raise PolicyError(
-            f"One stream needs {needed / 2**20:,.2f} MiB of KV cache for {policy.sink_tokens:,} sink tokens, a "
-            f"window of {policy.window:,} and {vllm_config.max_in_flight_tokens:,} tokens in flight, which is "
-            f"{(needed - available) / 2**20:,.2f} MiB more than there is. Lower --kv-window or "
+            f"One stream needs {needed / 2**20:,.2f} MiB of KV cache for {policy.sink_tokens:,} sink tokens, "
+            f"a window of {policy.window:,} and {vllm_config.max_in_flight_tokens:,} tokens in flight, which "
+            f"is {(needed - available) / 2**20:,.2f} MiB more than there is. Lower --kv-window or "
             f"--max-num-batched-tokens{full_layers}, or raise --gpu-memory-utilization or "
             "--kv-cache-memory-bytes."
         )

@@ -25,7 +25,7 @@ def convert_model(
     pins: torch.Tensor,
     sink_impl_cls: type,
 ) -> None:
-    """Global layers get the policy's window and the pin; local and `--kv-full-layers` ones attend as before."""
+    """Global layers get the window and the pin; local and `--kv-full-layers` ones attend as before."""
     rotations = make_rope_exact(model, vllm_config, model_config)
     is_draft = model_config is not vllm_config.model_config
     layers = [

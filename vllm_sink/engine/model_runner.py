@@ -37,7 +37,7 @@ class SinkModelRunner(GPUModelRunner):
             self.pins.by_slot.np[slot] = self.sink_policy.pinned_tokens(request.sampling_params.extra_args)
         self.pins.by_slot.copy_to_uva()
         if any(map(self._has_jumped, requests)):
-            # Its first window reads the null block. That cannot reach its output, unless a warm-up left a NaN.
+            # Its first window reads the null block. Only a NaN left by a warm-up could reach its output.
             for kv_cache in self.kv_caches:
                 kv_cache[NULL_BLOCK_ID].zero_()
 
