@@ -17,7 +17,9 @@ class Memo(Generic[T]):
     """Tuples by key, up to `capacity` items in all; the least recently used go first. Thread-safe."""
 
     def __init__(self, capacity: int) -> None:
-        self._entries = LRUCache(capacity, getsizeof=lambda items: len(items) + _ENTRY_WEIGHT)
+        self._entries: LRUCache[Hashable, tuple[T, ...]] = LRUCache(
+            capacity, getsizeof=lambda items: len(items) + _ENTRY_WEIGHT
+        )
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> tuple[T, ...] | None:

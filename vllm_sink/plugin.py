@@ -9,11 +9,18 @@ CPU_MODE_VARIABLE = "VLLM_SINK_CPU"
 @functools.cache
 def register() -> None:
     """Add the `--kv-*` flags. Everything else waits until an engine turns the policy on."""
-    from vllm_sink.patches import capacity_messages, engine_args, frontend_activation, pickled_arguments
+    from vllm_sink.patches import (
+        capacity_messages,
+        engine_args,
+        frontend_activation,
+        pickled_arguments,
+        prompt_hashing,
+    )
 
     engine_args.install()
     frontend_activation.install()
     capacity_messages.install()
+    prompt_hashing.install()
     pickled_arguments.install()
 
 

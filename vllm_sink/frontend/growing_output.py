@@ -60,6 +60,7 @@ class GrowingStreamState(StreamState):
     and becomes the current one.
     """
 
+    previous_token_ids: list[int]
     _text_ahead: str | None = None
     _text_behind = _text_lag = ""
     _ids_ahead: list[int] | None = None
