@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from statistics import median
 
 from vllm import SamplingParams
-from vllm.engine.arg_utils import EngineArgs
+from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
@@ -61,10 +61,10 @@ class Stepper:
 
 @contextmanager
 def _stepper(setup: Setup, model: DummyModel) -> Iterator[Stepper]:
-    args = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(
+    args = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(
         ["--model", setup.model, *setup.flags]
     )
-    config = EngineArgs.from_cli_args(args).create_engine_config()
+    config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
     core = EngineCore(config, Executor.get_class(config), collect_stats=True)
     try:
         yield Stepper(core, model)
