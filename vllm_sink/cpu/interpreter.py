@@ -1,0 +1,24 @@
+"""Patches Triton's `_patch_lang`, which rewrites the language module before every interpreted call.
+
+That is half of a decode step on a small model. Nothing compiles Triton in CPU mode, so once a kernel is
+enough and nothing needs restoring. An interpreter that kept its own language object would retire this.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from triton.runtime import interpreter
+
+from vllm_sink.patches import wrap
+
+
+@functools.cache
+def _patch_once(original: Callable[..., Any], kernel: Callable[..., Any]) -> Any:
+    original(kernel)
+    return interpreter._LangPatchScope()
+
+
+@functools.cache
+def install() -> None:
+    wrap(interpreter, "_patch_lang", _patch_once)
