@@ -8,12 +8,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+from support.devices import leave_cpu_mode
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["support.preload"])
 
 
-def _run(log_path, environment, target, args):
+def _run(log_path, environment, on_gpu, target, args):
     os.setsid()
+    if on_gpu:
+        leave_cpu_mode()
     os.environ.update(environment)
     with open(log_path, "a") as log:
         for stream in (sys.stdout, sys.stderr):
@@ -24,9 +28,13 @@ def _run(log_path, environment, target, args):
 class Child:
     """Runs `target(*args)` in its own process group, with its output in `log`."""
 
-    def __init__(self, target, *args, env=None):
+    def __init__(self, target, *args, env=None, on_gpu=False):
         self._log_file = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        self.process = CONTEXT.Process(target=_run, args=(self._log_file.name, env or {}, target, args))
+        # The fork server has imported vLLM in CPU mode.
+        context = multiprocessing.get_context("spawn") if on_gpu else CONTEXT
+        self.process = context.Process(
+            target=_run, args=(self._log_file.name, env or {}, on_gpu, target, args)
+        )
         self.process.start()
 
     @property

@@ -8,7 +8,7 @@ import cloudpickle
 from support.children import CONTEXT, Child
 
 TIMEOUT_SECONDS = 900
-DEFAULTS = {"dtype": "float32", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 8}
+DEFAULTS = {"dtype": "float32", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 8, "block_size": 16}
 
 
 class EngineError(Exception):

@@ -10,10 +10,13 @@ import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.children import Child
+from support.engine import Result
 
 MODEL_NAME = "model"
 TIMEOUT_SECONDS = 600
 DEFAULT_FLAGS = ["--dtype", "float32", "--kv-cache-memory-bytes", 2**26, "--served-model-name", MODEL_NAME]
+# Finer than the default of 64, so that short test streams cross many block edges.
+DEFAULT_FLAGS += ["--block-size", 16]
 
 
 class ServerExited(Exception):
@@ -49,6 +52,24 @@ class Server:
     def post(self, path, **body):
         return self.http.post(path, json={"model": self.model, **body})
 
+    def complete(self, prompt, *, pin=None, **body):
+        """A greedy completion of token ids, as a `Result`."""
+        body = {"max_tokens": 1, "temperature": 0, "logprobs": 0, "ignore_eos": True, **body}
+        xargs = None if pin is None else {"kv_sink_tokens": pin}
+        response = self.post(
+            "/v1/completions", prompt=prompt, return_token_ids=True, vllm_xargs=xargs, **body
+        )
+        assert response.is_success, response.text
+        (choice,), usage = response.json()["choices"], response.json()["usage"]
+        scored = zip((choice["prompt_logprobs"] or [])[1:], prompt[1:], strict=False)
+        return Result(
+            prompt,
+            choice["token_ids"],
+            [entry[str(token_id)]["logprob"] for entry, token_id in scored],
+            choice["logprobs"]["token_logprobs"],
+            (usage.get("prompt_tokens_details") or {}).get("cached_tokens"),
+        )
+
     def metric(self, name, **labels):
         """The sum of the samples of this name that carry these labels."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
@@ -69,14 +90,13 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, env=None):
+def serve(model, *flags, env=None, on_gpu=False):
     """`flags` come last, so they override `DEFAULT_FLAGS`. The policy is on only if they say so."""
     port = free_port()
     argv = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *DEFAULT_FLAGS, *flags]
     # The command's own default, spawn, would import vLLM once more.
-    child = Child(
-        _run_vllm, list(map(str, argv)), env={"VLLM_WORKER_MULTIPROC_METHOD": "fork", **(env or {})}
-    )
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn" if on_gpu else "fork", **(env or {})}
+    child = Child(_run_vllm, list(map(str, argv)), env=env, on_gpu=on_gpu)
     try:
         server = Server(f"http://127.0.0.1:{port}", child)
         server.wait_until_ready()
