@@ -1,0 +1,64 @@
+"""The policy's options for one request: `vllm_xargs` over HTTP, `SamplingParams.extra_args` offline."""
+
+import difflib
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from vllm_sink.policy import OVERFLOW_MODES, PIN_ARG, PIN_MODES, PolicyError, Settings, flag_for, is_count
+
+PIN_MODE_ARG = "kv_pin"
+OVERFLOW_ARG = "kv_overflow"
+OPTION_NAMES = (PIN_ARG, PIN_MODE_ARG, OVERFLOW_ARG)
+
+_SERVER_FLAGS = {flag[2:].replace("-", "_"): flag for flag in (flag_for(f.name) for f in fields(Settings))}
+
+
+@dataclass(frozen=True)
+class RequestOptions:
+    """None means "as the server is set"."""
+
+    sink_tokens: int | None = None
+    pin: str | None = None
+    overflow: str | None = None
+
+    @classmethod
+    def parse(cls, extra_args: Mapping[str, Any] | None, most_in_view: int) -> Self:
+        given = extra_args or {}
+        for name in given:
+            _check_name(name)
+        sink_tokens = given.get(PIN_ARG)
+        if sink_tokens is not None and not (is_count(sink_tokens) and sink_tokens <= most_in_view):
+            raise PolicyError(
+                f"{PIN_ARG} must be an integer from 0 to {most_in_view} (--kv-max-sink-tokens plus "
+                f"--kv-window), not {reprlib.repr(sink_tokens)}."
+            )
+        return cls(
+            sink_tokens, _choice(given, PIN_MODE_ARG, PIN_MODES), _choice(given, OVERFLOW_ARG, OVERFLOW_MODES)
+        )
+
+
+def with_pin(extra_args: Mapping[str, Any] | None, pin: int) -> dict[str, Any]:
+    """A copy in which the pin is settled: a count, with no mode left to raise it."""
+    others = {name: value for name, value in (extra_args or {}).items() if name != PIN_MODE_ARG}
+    return {**others, PIN_ARG: pin}
+
+
+def _choice(given: Mapping[str, Any], name: str, choices: tuple[str, ...]) -> str | None:
+    value = given.get(name)
+    if value is None or (isinstance(value, str) and value in choices):
+        return value
+    raise PolicyError(f"{name} must be one of {', '.join(choices)}, not {reprlib.repr(value)}.")
+
+
+def _check_name(name: object) -> None:
+    """Other plugins' arguments pass. A near miss of ours would otherwise lose a pin in silence."""
+    if name in OPTION_NAMES or not isinstance(name, str) or not name.startswith(("kv_", "kv-")):
+        return
+    if name in _SERVER_FLAGS:
+        raise PolicyError(
+            f"{name} cannot be set for one request. Start the server with {_SERVER_FLAGS[name]}."
+        )
+    if meant := difflib.get_close_matches(name, OPTION_NAMES, n=1, cutoff=0.8):
+        raise PolicyError(f"Unknown option {name}. Did you mean {meant[0]}?")

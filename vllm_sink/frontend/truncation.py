@@ -1,0 +1,55 @@
+"""Truncation that cuts to the cache, not the stream limit, and spares the pin.
+
+The renderer would cut before the pin is known, so it is told to keep everything and admission cuts.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vllm.renderers import BaseRenderer, TokenizeParams
+
+from vllm_sink.policy import SinkPolicy
+
+_PER_TOKEN_KEYS = ("prompt_token_ids", "prompt_token_offsets", "prompt_embeds", "is_token_ids")
+
+
+@dataclass(frozen=True)
+class Truncation:
+    """A cut from the left that is still to be made."""
+
+    limit: int | None
+    """Tokens to keep; None is automatic."""
+    echo_tokenizer: Any
+    """Set where the response repeats the prompt, whose text must then follow the cut."""
+
+    def num_kept(self, policy: SinkPolicy, pin: int) -> int:
+        # Like stock vLLM, leave room for one token of output.
+        return min(policy.cache, pin + policy.window) - 1 if self.limit is None else self.limit
+
+    def cut(self, prompt: dict[str, Any], pin: int, num_dropped: int) -> None:
+        for key in _PER_TOKEN_KEYS:
+            if (values := prompt.get(key)) is None:
+                continue
+            kept = [*range(pin), *range(pin + num_dropped, len(values))]
+            prompt[key] = [values[index] for index in kept] if isinstance(values, list) else values[kept]
+        if self.echo_tokenizer is not None:
+            prompt["prompt"] = self.echo_tokenizer.decode(prompt["prompt_token_ids"])
+
+
+def defer_truncation(
+    renderer: BaseRenderer, policy: SinkPolicy, params: TokenizeParams | None, is_chat: bool
+) -> tuple[TokenizeParams | None, Truncation | None]:
+    """What the renderer should be given, and the cut that is then left for admission."""
+    if params is None or params.truncate_prompt_tokens is None:
+        return params, None
+    is_automatic = params.truncate_prompt_tokens < 0
+    if (params.truncation_side or getattr(renderer.tokenizer, "truncation_side", None)) != "left":
+        return replace(params, truncate_prompt_tokens=policy.cache - 1) if is_automatic else params, None
+    if not is_automatic and not is_chat:
+        # "The last N tokens" of a plain prompt means just that.
+        return params, None
+    truncation = Truncation(
+        limit=None if is_automatic else params.truncate_prompt_tokens,
+        echo_tokenizer=renderer.tokenizer if params.needs_detokenization else None,
+    )
+    return replace(params, truncate_prompt_tokens=None, max_total_tokens=None), truncation
