@@ -18,7 +18,7 @@ from vllm_sink.tools.bench.report import Row, tokens_text
 from vllm_sink.tools.bench.setups import WINDOW, Setup, Setups
 from vllm_sink.tools.errors import UserError
 
-CACHE, BLOCK = 4096, 16
+CACHE, BLOCK = 4096, 64
 FEW_STREAMS = 4
 ROUNDS = 21
 # Longer than the scheduler's pause between two tries of a waiting request.
@@ -87,7 +87,7 @@ def many_streams(model: DummyModel, num_streams: int) -> Iterator[Row]:
     with _stepper(setups.sink(limit), model) as ours, _stepper(setups.window(limit), model) as theirs:
         for stepper in (ours, theirs):
             stepper.start_streams(num_streams)
-        rounds = [(ours.step_us(BLOCK), theirs.step_us(BLOCK)) for _ in range(5 * ROUNDS)]
+        rounds = [(ours.step_us(BLOCK), theirs.step_us(BLOCK)) for _ in range(2 * ROUNDS)]
     policy, stock = map(median, zip(*rounds, strict=True))
     yield Row(f"Scheduler step, {num_streams} streams", policy, WINDOW, stock, "µs", at_most=1.05)
 

@@ -153,6 +153,7 @@ def measure(
     sizes = [f"--max-num-seqs={MAX_STREAMS}"]
     if not has_gpu():
         sizes = [
+            "--block-size=16",
             f"--num-gpu-blocks-override={CPU_POOL_CACHES * cache // 16}",
             "--max-num-seqs=64",
             "--max-num-batched-tokens=2048",
