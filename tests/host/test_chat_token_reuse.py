@@ -8,8 +8,9 @@ import pytest
 from vllm.engine.arg_utils import EngineArgs
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers import ChatParams, renderer_from_config
+from vllm.v1.engine import EngineCoreRequest, core_client
 
-from vllm_sink.frontend import long_prompts
+from vllm_sink.frontend import long_prompts, packed_ids
 
 AS_TEXT = ChatParams(chat_template_kwargs={"tokenize": False, "add_generation_prompt": True})
 
@@ -132,3 +133,19 @@ def test_a_renderer_without_the_policy_is_left_alone(dummy, renderer):
     other = make_renderer(dummy.write())
     render(other, dummy.chat(20, "off"), is_async=True)
     assert other._long_prompts is None
+
+
+@pytest.mark.parametrize("bad_id", [-1, 4096, 2**31, 2**70])
+def test_a_long_prompts_ids_are_still_checked(renderer, bad_id):
+    ids = [0, 4095] * packed_ids.CHUNK
+    renderer.validate_token_ids(ids)
+    with pytest.raises(VLLMValidationError, match=f"Token id {bad_id} is out of vocabulary"):
+        renderer.validate_token_ids([*ids, bad_id, 7])
+
+
+def test_a_long_prompt_is_sent_unchanged(dummy, renderer):
+    ids = dummy.token_ids(2 * packed_ids.CHUNK + 5, "sent")
+    request = EngineCoreRequest("r", ids, None, None, None, 0.0, None, None, None)
+    sent = core_client._with_packed_prompt(request).prompt_token_ids
+    assert (sent.dtype, sent.tolist()) == ("int32", ids)
+    assert request.prompt_token_ids is ids
