@@ -1,5 +1,6 @@
 """A PyTorch stand-in for the gated delta net, the recurrent layer of Qwen3-Next and Qwen3.5."""
 
+import functools
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +17,7 @@ from vllm_sink.policy import PolicyError
 _library = torch.library.Library("_C", "FRAGMENT")
 
 
+@functools.cache
 def install() -> None:
     # vLLM makes an operator of this function when it builds the first such layer.
     gdn_attention.cpu_gdn_attention_core = _run_layer

@@ -1,11 +1,14 @@
 """PyTorch stand-ins for the two mixture-of-experts operators that vLLM's CPU code calls."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
 _library = torch.library.Library("_C", "FRAGMENT")
 
 
+@functools.cache
 def install() -> None:
     _library.define("prepack_moe_weight(Tensor weight, Tensor(a!) output, str isa) -> ()")
     _library.impl("prepack_moe_weight", _keep_layout, "CPU")

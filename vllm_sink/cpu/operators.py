@@ -19,6 +19,9 @@ def install() -> torch.library.Library:
     library.impl("init_cpu_memory_env", lambda node_ids: None, "CompositeExplicitAutograd")
     library.define("cpu_topk_topp_exact(Tensor(a!) logits, Tensor? k, Tensor? p) -> ()")
     library.impl("cpu_topk_topp_exact", _mask_top_k_top_p, "CPU")
+    # These activations look their operator up when they are built, then run their PyTorch form.
+    for activation in ("gelu_new", "gelu_fast", "gelu_quick"):
+        library.define(f"{activation}(Tensor(a!) output, Tensor input) -> ()")
     # On hosts with AMX, vLLM would repack small bfloat16 weights for a kernel that is missing.
     layer_utils.check_cpu_sgl_kernel = lambda *args: False
     return library
