@@ -1,8 +1,9 @@
 """The real engine against the oracle."""
 
 import pytest
-from support.engine import Engine, sampling_params, to_result
+from support.engine import Engine
 from support.exactness import TOLERANCE, assert_exact, oracle_error
+from support.inside import generate_with_poison, scheduler_of
 from support.tiny import random_tokens, tiny_model
 
 from vllm_sink.policy import rewind_margin
@@ -21,10 +22,6 @@ def model():
 def engine(model):
     with Engine(model, {**POLICY, "max_sink_tokens": 500}, max_num_batched_tokens=64) as engine:
         yield engine
-
-
-def scheduler_of(llm):
-    return llm.llm_engine.engine_core.engine_core.scheduler
 
 
 def take_stats(engine):
@@ -145,25 +142,6 @@ def test_any_block_and_chunk_size(model, sinks, window, block_size, chunk):
             assert_exact(model, result, sinks, window)
 
 
-def generate_with_poison(llm, prompts, max_tokens):
-    """After each step, fills every free block that the prefix cache does not hold with NaN."""
-    engine, scheduler = llm.llm_engine, scheduler_of(llm)
-    caches = engine.model_executor.driver_worker.model_runner.kv_caches
-    pool = scheduler.kv_cache_manager.block_pool
-    for cache in caches:
-        # The null block too, as a warm-up may leave it.
-        cache.fill_(float("nan"))
-    for index, prompt in enumerate(prompts):
-        engine.add_request(str(index), {"prompt_token_ids": prompt}, sampling_params(max_tokens=max_tokens))
-    requests, results = list(scheduler.requests.values()), {}
-    while engine.has_unfinished_requests():
-        results.update({output.request_id: to_result(output) for output in engine.step()})
-        dead = [block.block_id for block in pool.blocks[1:] if not (block.ref_cnt or block.block_hash)]
-        for cache in caches:
-            cache[dead] = float("nan")
-    return list(results.values()), sum(request.num_preemptions for request in requests), pool.get_usage()
-
-
 @pytest.mark.parametrize("is_async", [True, False])
 @pytest.mark.parametrize("is_caching", [True, False])
 def test_preempted_streams_longer_than_a_poisoned_pool(model, is_async, is_caching):
@@ -174,7 +152,7 @@ def test_preempted_streams_longer_than_a_poisoned_pool(model, is_async, is_cachi
     }
     prompts = [random_tokens(length, length) for length in (10, 12, 14, 1600)]
     with Engine(model, POLICY, num_gpu_blocks_override=10, **options) as engine:
-        results, num_preemptions, usage = engine.call(generate_with_poison, prompts, 60)
+        results, num_preemptions, usage = engine.call(generate_with_poison, prompts, 60, True)
     assert num_preemptions > 0
     assert usage == 0
     assert len(results) == len(prompts)

@@ -9,6 +9,8 @@ from support.children import CONTEXT, Child
 
 TIMEOUT_SECONDS = 900
 DEFAULTS = {"dtype": "float32", "kv_cache_memory_bytes": 2**26, "max_num_seqs": 8, "block_size": 16}
+# In a child: its `LLM`, once there is one.
+_started = []
 
 
 class EngineError(Exception):
@@ -64,45 +66,29 @@ def _start(model, setup, kwargs):
 
     if setup is not None:
         setup()
-    return LLM(model, **kwargs)
+    _started.append(LLM(model, **kwargs))
 
 
 def _answer_calls(connection):
-    llm = None
     while True:
         function, args = cloudpickle.loads(connection.recv_bytes())
         try:
-            if llm is None:
-                llm, value = function(*args), None
-            else:
-                value = function(llm, *args)
-            connection.send_bytes(cloudpickle.dumps((value, None)))
+            connection.send_bytes(cloudpickle.dumps((function(*_started, *args), None)))
         except BaseException as error:
             failure = (f"{type(error).__name__}: {error}", traceback.format_exc())
             connection.send_bytes(cloudpickle.dumps((None, failure)))
 
 
-class Engine:
-    """`policy` holds the keys of `kv_policy` besides its name; None is stock vLLM.
+class Remote:
+    """Runs functions in a child process. Use it as a context manager, or call `close`."""
 
-    `setup()` runs in the child before the `LLM` is built. Use it as a context manager, or call `close`.
-    """
-
-    def __init__(self, model, policy=None, *, env=None, setup=None, **llm_kwargs):
-        if policy is not None:
-            llm_kwargs["additional_config"] = {"kv_policy": {"name": "sink", **policy}}
+    def __init__(self, env=None, on_gpu=False):
         self._connection, child_end = CONTEXT.Pipe()
-        env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}
-        self._child = Child(_answer_calls, child_end, env=env)
+        self._child = Child(_answer_calls, child_end, env=env, on_gpu=on_gpu)
         child_end.close()
-        try:
-            self.call(_start, str(model), setup, {**DEFAULTS, **llm_kwargs})
-        except BaseException:
-            self.close()
-            raise
 
     def call(self, function, *args):
-        """The result of `function(llm, *args)` in the child. Lambdas work."""
+        """The result of `function(*args)` in the child. Lambdas work."""
         self._connection.send_bytes(cloudpickle.dumps((function, args)))
         if not self._connection.poll(TIMEOUT_SECONDS):
             raise TimeoutError(self.log[-4000:])
@@ -112,10 +98,6 @@ class Engine:
             error.add_note(f"{failure[1]}\nThe end of its log:\n{self.log[-3000:]}")
             raise error
         return value
-
-    def generate(self, prompts, *, pins=None, lora_request=None, **sampling):
-        """A `Result` for each list of token ids; greedy and one token unless `sampling` says otherwise."""
-        return self.call(_generate, prompts, pins, lora_request, sampling)
 
     @property
     def log(self):
@@ -129,3 +111,24 @@ class Engine:
 
     def __exit__(self, *exception):
         self.close()
+
+
+class Engine(Remote):
+    """`policy` holds the keys of `kv_policy` besides its name; None is stock vLLM.
+
+    `setup()` runs in the child before the `LLM` is built, and `call` passes that `LLM` first.
+    """
+
+    def __init__(self, model, policy=None, *, env=None, setup=None, **llm_kwargs):
+        super().__init__({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})})
+        if policy is not None:
+            llm_kwargs["additional_config"] = {"kv_policy": {"name": "sink", **policy}}
+        try:
+            self.call(_start, str(model), setup, {**DEFAULTS, **llm_kwargs})
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(self, prompts, *, pins=None, lora_request=None, **sampling):
+        """A `Result` for each list of token ids; greedy and one token unless `sampling` says otherwise."""
+        return self.call(_generate, prompts, pins, lora_request, sampling)

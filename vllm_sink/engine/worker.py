@@ -7,6 +7,7 @@ attention over recycled blocks.
 from typing import Any, ClassVar
 
 from vllm.config import set_current_vllm_config
+from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_sink.engine.block_tables import Pins
@@ -14,6 +15,7 @@ from vllm_sink.engine.compatibility import check_versions
 from vllm_sink.engine.convert import convert_model
 from vllm_sink.engine.flash_attention import SinkFlashAttentionImpl
 from vllm_sink.engine.model_runner import SinkModelRunner
+from vllm_sink.engine.ngram import BoundedNgramSpeculator
 from vllm_sink.engine.rope import building_with_fixed_rope
 from vllm_sink.policy import SinkPolicy
 
@@ -33,6 +35,8 @@ class SinkWorker(Worker):
         # The worker builds its runner from a fixed class; the CPU's adds one method to the GPU's.
         runner.__class__ = type("SinkModelRunner", (SinkModelRunner, type(runner)), {})
         runner.sink_policy = policy
+        if type(runner.speculator) is NgramGPUSpeculator:
+            runner.speculator.__class__ = BoundedNgramSpeculator
         with set_current_vllm_config(config):
             runner.pins = Pins(runner.max_num_reqs, runner.max_num_tokens, self.device)
             conversion = (config, policy, runner.pins.by_row, self.sink_impl_cls)
