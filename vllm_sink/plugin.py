@@ -9,19 +9,20 @@ CPU_MODE_VARIABLE = "VLLM_SINK_CPU"
 @functools.cache
 def register() -> None:
     """Add the `--kv-*` flags. Everything else waits until an engine turns the policy on."""
-    from vllm_sink.patches import (
-        capacity_messages,
-        engine_args,
-        frontend_activation,
-        pickled_arguments,
-        prompt_hashing,
-    )
+    from vllm_sink.patches import engine_args
 
     engine_args.install()
-    frontend_activation.install()
-    capacity_messages.install()
-    prompt_hashing.install()
-    pickled_arguments.install()
+    # Another vLLM may lack what the other patches wrap. It still serves with the policy off.
+    if engine_args.is_vllm_supported():
+        from vllm_sink.patches import (
+            capacity_messages,
+            frontend_activation,
+            pickled_arguments,
+            prompt_hashing,
+        )
+
+        for patch in (capacity_messages, frontend_activation, pickled_arguments, prompt_hashing):
+            patch.install()
 
 
 def cpu_platform() -> str | None:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -131,6 +132,34 @@ def test_lora_and_base_requests(tmp_path):
         assert_exact(merged, with_adapter, SINKS, WINDOW)
         assert_exact(model, without, SINKS, WINDOW)
         assert oracle_error(model, with_adapter, SINKS, WINDOW) > 100 * TOLERANCE
+
+
+def test_weights_quantised_to_fp8(tmp_path):
+    model = tiny_model()
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
+    dequantised, weights = copy.deepcopy(load_model(model)), load_file(tmp_path / "model.safetensors")
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        scale = weights[name].abs().amax(dim=1, keepdim=True) / 448
+        weights[name], weights[f"{name}_scale"] = (weights[name] / scale).to(torch.float8_e4m3fn), scale
+        dequantised.get_parameter(name).data = weights[name].float() * scale
+    save_file(weights, tmp_path / "model.safetensors")
+    scheme = {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "float", "strategy": "channel"}}
+    config = copy.deepcopy(dequantised.config)
+    config.quantization_config = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"all": scheme},
+        "ignore": ["lm_head"],
+    }
+    config.save_pretrained(tmp_path)
+    # vLLM takes quantised weights with 16-bit activations only.
+    with Engine(tmp_path, POLICY, linear_backend="torch", dtype="float16") as engine:
+        (result,) = engine.generate(PROMPTS[1:2], max_tokens=10, prompt_logprobs=0)
+    assert (
+        oracle_error(dequantised, result, SINKS, WINDOW)
+        < 0.02
+        < oracle_error(model, result, SINKS, WINDOW) / 5
+    )
 
 
 def test_full_layers_keep_everything():

@@ -19,6 +19,10 @@ SUPPORTED_VLLM = "0.36"
 _MISPLACED_KEYS = {RESOLVED_KEY, *map(flags.destination, flags.FLAGS)} - {SETTINGS_KEY}
 
 
+def is_vllm_supported() -> bool:
+    return vllm.__version__.startswith(SUPPORTED_VLLM + ".")
+
+
 def _add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) -> Any:
     flags.add_to(parser)
     return original(parser)
@@ -40,7 +44,7 @@ def _read_settings(engine_args: Any) -> Settings | None:
     settings = Settings.parse(additional.get(SETTINGS_KEY, {}))
     if settings.name != "sink":
         return None
-    if not vllm.__version__.startswith(SUPPORTED_VLLM + "."):
+    if not is_vllm_supported():
         raise PolicyError(
             f"vllm-sink works inside vLLM {SUPPORTED_VLLM} only, and this is vLLM {vllm.__version__}. "
             f"Install 'vllm=={SUPPORTED_VLLM}.*'."
