@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.processes import lead_group, stop_group, vllm_environment
 
-_ERROR_LINE = re.compile(r"(?:\b\w+(?:Error|Exception)|\berror): (.+)")
+_ERROR_LINE = re.compile(r"(?:(?:\w(?:Error|Exception)|\berror):|Value error,) (.+?)(?: \[type=.*)?$", re.M)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,74 @@
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from commands import run_command
+from support.engine import Engine
+from support.oracle import load_model
+from support.tiny import tiny_model
+
+from vllm_sink.tools.plan import size
+
+POOL_BYTES, PIN, WINDOW = 2**24, 21, 100
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+MODELS = {
+    "llama": {},
+    "gemma2": {
+        "head_dim": 32,
+        "sliding_window": 24,
+        "num_hidden_layers": 3,
+        "layer_types": [LOCAL, GLOBAL, LOCAL],
+    },
+}
+
+
+def plan(model, *flags, memory="1GiB"):
+    return run_command("plan", model, "--gpu-memory", memory, *flags)
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_the_count_is_that_of_a_real_engine(model_type):
+    model = tiny_model(model_type, **MODELS[model_type])
+    flags = ["--pin", PIN, "--windows", WINDOW, "--json", "--", "--kv-cache-memory-bytes", POOL_BYTES]
+    _, row = plan(model, *flags, "--dtype", "float32").json()["rows"]
+    with Engine(model, {"sink_tokens": PIN, "window": WINDOW}, kv_cache_memory_bytes=POOL_BYTES) as engine:
+        logged = re.search(r"([\d,]+) KV bytes a stream, ([\d,]+) streams fit", engine.log)
+    assert logged.groups() == (f"{row['stream_bytes']:,}", f"{row['streams']:,}")
+
+
+def test_the_config_alone_gives_weights_pool_and_full_attention(tmp_path):
+    shutil.copy(Path(tiny_model(), "config.json"), tmp_path)
+    flags = ["--reserve", "24MiB", "--json", "--", "--dtype", "bfloat16", "--tensor-parallel-size", 2]
+    result = plan(tmp_path, *flags).json()
+    assert result["weight_bytes"] == load_model(tiny_model()).num_parameters() * 2 // 2
+    assert result["pool_bytes"] == 1000 * 2**20 - result["weight_bytes"]
+    # Two layers, keys and values, one head of 16 channels on each GPU, two bytes each.
+    token_bytes = 2 * 2 * 16 * 2
+    full, windowed = result["rows"]
+    assert full["stream_bytes"] == 512 * token_bytes
+    assert full["streams"] == (result["pool_bytes"] - 16 * token_bytes) // full["stream_bytes"]
+    assert windowed["streams"] > full["streams"]
+
+
+def test_a_row_that_would_not_start_says_so():
+    flags = ["--windows", 16, "--", "--kv-cache-memory-bytes", 60_000, "--max-num-batched-tokens", 16]
+    rows = plan(tiny_model(), *flags).stdout.splitlines()
+    assert "does not start" in next(row for row in rows if "full attention" in row)
+    assert "does not start" not in next(row for row in rows if "window 16" in row)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--weights", "2GiB"], "leave no room"),
+        (["--windows", 4096], "more than the 512"),
+        (["--", "--pipeline-parallel-size", 2], "cannot size pipeline stages"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, cause):
+    assert cause in plan(tiny_model(), *flags).refusal()
+
+
+def test_sizes():
+    assert [size("80GiB"), size("24 GB"), size("1.5tib")] == [80 * 2**30, 24 * 10**9, 3 * 2**39]
