@@ -10,7 +10,7 @@ from pathlib import Path
 from support.children import Child
 
 TIMEOUT_SECONDS = 900
-SMALL_POOL = ("--", "--kv-cache-memory-bytes", 2**24)
+EXACT_AND_SMALL = ("--dtype", "float32", "--", "--kv-cache-memory-bytes", 2**24)
 # It repeats itself, so that attention has something to copy.
 STORY = "The ferry left at dawn. Nobody on the quay waved, and the ferry came back at dusk.\n" * 2 + (
     "Über dem Fluss lag Nebel; 河の上に霧があった。 By noon the quay was empty, and the gulls had left.\n"

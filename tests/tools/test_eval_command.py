@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from commands import SMALL_POOL, STORY, run_command, write_story
+from commands import EXACT_AND_SMALL, STORY, run_command, write_story
 from support.oracle import load_model, oracle_logprobs
 from support.shared import shared_file
 from support.tiny import byte_tokenizer, random_tokens, tiny_model
@@ -14,6 +14,7 @@ from vllm_sink.tools.eval.recall import Quiz, Recall
 from vllm_sink.tools.offline import Scores
 
 CACHE, TRAINED_LENGTH = 16, 128
+SHORT_SEGMENTS = {"eval.perplexity.MIN_SEGMENT_TOKENS": 100, "eval.perplexity.SEGMENT_HORIZONS": 1}
 TOKENS = byte_tokenizer().encode(STORY)
 
 
@@ -38,9 +39,8 @@ def evaluated(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("eval")
     (folder / "story.txt").write_text(STORY, encoding="utf-8-sig", newline="\r\n")
     flags = ["--cache", CACHE, "--sinks", 4, "--span", 1, "--recompute-windows", 64, "--json"]
-    flags += ["--text", folder / "story.txt", "--plot", folder / "plot.png", *SMALL_POOL]
-    constants = {"eval.perplexity.MIN_SEGMENT_TOKENS": 100, "eval.perplexity.SEGMENT_HORIZONS": 1}
-    result = run_command("eval", model, *flags, constants=constants).json()
+    flags += ["--text", folder / "story.txt", "--plot", folder / "plot.png", *EXACT_AND_SMALL]
+    result = run_command("eval", model, *flags, constants=SHORT_SEGMENTS).json()
     assert (folder / "plot.png").stat().st_size
     return {policy["name"]: policy for policy in result["policies"]} | result
 
@@ -76,6 +76,15 @@ def test_the_recommendation_is_the_better_policy(evaluated):
     assert evaluated["command"].endswith(
         f"--kv-sink-tokens {best['sink_tokens']} --kv-window {best['window']}"
     )
+
+
+@pytest.mark.slow
+def test_segments_cover_local_layers_that_see_beyond_the_window(tmp_path):
+    model = tiny_model("gemma2", head_dim=16, sliding_window=48, tie_word_embeddings=True)
+    flags = ["--text", write_story(tmp_path), "--cache", CACHE, "--sinks", 0, "--span", 1, "--json"]
+    flags += ["--no-full-attention", "--recompute-windows", 0, *EXACT_AND_SMALL]
+    (policy,) = run_command("eval", model, *flags, constants=SHORT_SEGMENTS).json()["policies"]
+    assert np.log(policy["by_span"]) == pytest.approx(oracle_losses(model, TOKENS, 0, CACHE), abs=2e-4)
 
 
 def test_segments_need_the_whole_horizon(model):
@@ -152,7 +161,7 @@ def test_facts_lie_where_their_place_says(capsys):
 def test_recall_matches_the_oracle_with_pins_and_full_layers():
     model, sink_tokens, window = tiny_model(), 4, 112
     flags = ["--cache", sink_tokens + window, "--sinks", sink_tokens, "--trials", 1, "--kv-full-layers", 1]
-    result = run_command("eval", model, "--recall", *flags, "--json", *SMALL_POOL).json()
+    result = run_command("eval", model, "--recall", *flags, "--json", *EXACT_AND_SMALL).json()
     quiz = Quiz(byte_tokenizer(), sink_tokens, window, trials=1, longest=511)
     for series, pinned, layers in zip(result["series"], [False, True, False], [(), (), (1,)], strict=True):
         expected = [

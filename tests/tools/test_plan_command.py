@@ -16,6 +16,7 @@ MODELS = {
     "llama": {},
     "gemma2": {
         "head_dim": 32,
+        "tie_word_embeddings": True,
         "sliding_window": 24,
         "num_hidden_layers": 3,
         "layer_types": [LOCAL, GLOBAL, LOCAL],
@@ -32,7 +33,8 @@ def test_the_count_is_that_of_a_real_engine(model_type):
     model = tiny_model(model_type, **MODELS[model_type])
     flags = ["--pin", PIN, "--windows", WINDOW, "--json", "--", "--kv-cache-memory-bytes", POOL_BYTES]
     _, row = plan(model, *flags, "--dtype", "float32").json()["rows"]
-    with Engine(model, {"sink_tokens": PIN, "window": WINDOW}, kv_cache_memory_bytes=POOL_BYTES) as engine:
+    policy = {"sink_tokens": PIN, "window": WINDOW}
+    with Engine(model, policy, kv_cache_memory_bytes=POOL_BYTES, block_size=None) as engine:
         logged = re.search(r"([\d,]+) KV bytes a stream, ([\d,]+) streams fit", engine.log)
     assert logged.groups() == (f"{row['stream_bytes']:,}", f"{row['streams']:,}")
 
@@ -47,12 +49,12 @@ def test_the_config_alone_gives_weights_pool_and_full_attention(tmp_path):
     token_bytes = 2 * 2 * 16 * 2
     full, windowed = result["rows"]
     assert full["stream_bytes"] == 512 * token_bytes
-    assert full["streams"] == (result["pool_bytes"] - 16 * token_bytes) // full["stream_bytes"]
+    assert full["streams"] == (result["pool_bytes"] - 64 * token_bytes) // full["stream_bytes"]
     assert windowed["streams"] > full["streams"]
 
 
 def test_a_row_that_would_not_start_says_so():
-    flags = ["--windows", 16, "--", "--kv-cache-memory-bytes", 60_000, "--max-num-batched-tokens", 16]
+    flags = ["--windows", 16, "--", "--kv-cache-memory-bytes", 120_000, "--max-num-batched-tokens", 16]
     rows = plan(tiny_model(), *flags).stdout.splitlines()
     assert "does not start" in next(row for row in rows if "full attention" in row)
     assert "does not start" not in next(row for row in rows if "window 16" in row)

@@ -12,10 +12,10 @@ from vllm_sink.tools.errors import UserError
 
 
 def quiet_libraries() -> None:
-    """Call before they are imported: standard output is for results, and warnings bury progress bars."""
+    """Call before they are imported: their logs would bury the progress bars and repeat our errors."""
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     warnings.simplefilter("ignore", FutureWarning)
 
 

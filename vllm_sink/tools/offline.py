@@ -4,6 +4,7 @@ The window is a setting of the engine, so each policy needs its own. vLLM is imp
 engine lives in a forked child, which starts in seconds and gives all GPU memory back when it ends.
 """
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -21,7 +22,7 @@ import numpy as np
 from vllm_sink.policy import PIN_ARG, SETTINGS_KEY
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.loading import load_tokenizer, loading, quiet_libraries
-from vllm_sink.tools.output import progress_bars
+from vllm_sink.tools.output import progress_bars, status_console
 from vllm_sink.tools.processes import lead_group, stop_group, vllm_environment
 from vllm_sink.tools.server import failure_in
 
@@ -98,6 +99,8 @@ def _engine_process(arguments: Any, prompts: Sequence[Prompt]) -> Iterator[Conne
             process.start()
         assert process.pid is not None
         try:
+            with status_console.status("Starting the engine"):
+                receiver.recv()
             yield receiver
         except EOFError:
             process.join(5)
@@ -108,7 +111,7 @@ def _engine_process(arguments: Any, prompts: Sequence[Prompt]) -> Iterator[Conne
 
 
 def _run_engine(arguments: Any, prompts: Sequence[Prompt], sender: Connection, log: int) -> None:
-    """Sends a count of tokens after each step, and the scores after each prompt."""
+    """Sends None once it has started, a count of tokens after each step, and each prompt's scores."""
     from vllm import LLMEngine
 
     lead_group()
@@ -116,7 +119,9 @@ def _run_engine(arguments: Any, prompts: Sequence[Prompt], sender: Connection, l
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    logging.disable(logging.NOTSET)
     engine = LLMEngine.from_engine_args(arguments)
+    sender.send(None)
     step_tokens = engine.vllm_config.scheduler_config.max_num_batched_tokens
     for index, prompt in enumerate(prompts):
         token_ids = np.concatenate(prompt.parts).astype(int).tolist()

@@ -56,8 +56,9 @@ def measure(args: argparse.Namespace) -> list[Run]:
 def stream(scorer: Scorer, tokens: np.ndarray, sink_tokens: int, window: int) -> Run:
     name = {0: "plain window", 1: "1 sink"}.get(sink_tokens, f"{sink_tokens} sinks")
     config = scorer.config
-    # A recurrent layer's influence has no horizon.
-    horizon = len(tokens) if config.is_hybrid else config.get_total_num_hidden_layers() * (window - 1)
+    # A model's own local layers may see further than the window. A recurrent layer has no horizon.
+    reach = max(window, config.get_sliding_window() or 0) - 1
+    horizon = len(tokens) if config.is_hybrid else config.get_total_num_hidden_layers() * reach
     prompts = segments(tokens, sink_tokens, horizon, max(MIN_SEGMENT_TOKENS, SEGMENT_HORIZONS * horizon))
     limit = min(max(map(len, prompts)) + 1, MAX_STREAM_LIMIT)
     flags = [*sink_flags(sink_tokens, window), "--kv-stream-limit", str(limit)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.ticker import LogFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from vllm_sink.tools.eval.comparison import Comparison, PolicyResult
 from vllm_sink.tools.output import figure, print_table, say
@@ -14,9 +14,9 @@ from vllm_sink.tools.output import figure, print_table, say
 def print_tables(result: Comparison) -> None:
     print_table(
         f"Perplexity by position: {result.model}, cache {result.cache:,}",
-        ["tokens", *(policy.name for policy in result.policies)],
+        ["up to\ntoken", *(policy.name.replace(" ", "\n") for policy in result.policies)],
         (
-            [f"{start:,}-{min(start + result.span, result.num_tokens):,}"]
+            [f"{min(start + result.span, result.num_tokens):,}"]
             + [_number(policy, policy.by_span[row]) for policy in result.policies]
             for row, start in enumerate(range(0, result.num_tokens - 1, result.span))
         ),
@@ -64,23 +64,22 @@ def _colour(policy: PolicyResult, result: Comparison) -> Any:
 
 
 def _draw_curves(axes: Any, result: Comparison) -> None:
+    starts: np.ndarray = np.arange(0, result.num_tokens - 1, result.curve_step)
+    middles = (starts + np.minimum(starts + result.curve_step, result.num_tokens)) / 2
     for policy in result.policies:
-        # A sample is too thin for the fine curve.
-        values, step = (
-            (policy.by_span, result.span) if policy.estimated else (policy.curve, result.curve_step)
-        )
-        starts: np.ndarray = np.arange(len(values)) * step
-        middles = (starts + np.minimum(starts + step, result.num_tokens)) / 2
-        style = "D" if policy.estimated else "--" if policy.sink_tokens is None else "-"
-        axes.plot(middles, np.array(values, float), style, color=_colour(policy, result), label=policy.name)
+        style = "." if policy.estimated else "--" if policy.sink_tokens is None else "-"
+        values = np.array(policy.curve, float)
+        axes.plot(middles, values, style, color=_colour(policy, result), label=policy.name)
     axes.axvline(result.cache, color="grey", linewidth=0.8, linestyle=":")
     axes.annotate(" eviction starts", (result.cache, 0.02), xycoords=("data", "axes fraction"), color="grey")
     axes.set_title(f"{Path(result.model).name}, cache of {result.cache:,} tokens")
-    axes.set(xlabel="position in the stream", ylabel="perplexity (lower is better)", yscale="log")
+    axes.set(xlabel="position in the stream", ylabel="perplexity (lower is better)")
     axes.set_xlim(0, result.num_tokens)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.yaxis.set_major_formatter(LogFormatter())
-    axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
+    # Without sinks, some models are a thousand times worse.
+    low, high = axes.get_ylim()
+    if high > 5 * low:
+        axes.set_yscale("log")
 
 
 def _draw_gaps(axes: Any, result: Comparison) -> None:
@@ -88,11 +87,14 @@ def _draw_gaps(axes: Any, result: Comparison) -> None:
         if gap := policy.difference:
             error = [[gap.change - gap.low], [gap.high - gap.change]]
             axes.errorbar(gap.change, row, xerr=error, fmt="o", color=_colour(policy, result), markersize=4)
-            label = {"xytext": (0, 5), "textcoords": "offset points", "ha": "center", "fontsize": 8}
-            axes.annotate(f"{gap.change:+.1%}", (gap.change, row), **label)
+            label = {"xytext": (6, 0), "textcoords": "offset points", "va": "center", "fontsize": 9}
+            axes.annotate(f"{gap.change:+.1%}", (max(gap.high, 0), row), **label)
+        elif policy.name == result.recommended:
+            axes.plot(0, row, "o", color=_colour(policy, result), markersize=4)
     axes.axvline(0, color="grey", linewidth=0.8)
     axes.set_yticks(range(len(result.policies)), [policy.name for policy in result.policies])
     axes.set_ylim(len(result.policies) - 0.5, -0.7)
-    axes.margins(x=0.15)
+    left, right = axes.get_xlim()
+    axes.set_xlim(left, right + 0.3 * (right - left))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set(title=f"Against {result.recommended}", xlabel="perplexity, 95% interval")

@@ -15,8 +15,7 @@ from vllm_sink.tools.processes import CPU_MODE
 GIB = 2**30
 RESERVED_SHARE = 0.08
 DEFAULT_CACHES = (1024, 4096, 16384, 65536)
-# vLLM's defaults on a GPU: the block size, and the tokens in a step by the least GPU memory.
-BLOCK_SIZE = 16
+# vLLM's default for the tokens in a step, by the least GPU memory.
 STEP_TOKENS = {160 * GIB: 16384, 70 * GIB: 8192, 0: 2048}
 
 
@@ -46,7 +45,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
     # The plan is for the GPU described, not for one that this machine may have.
     os.environ[CPU_MODE] = "1"
     step_tokens = next(tokens for memory, tokens in STEP_TOKENS.items() if args.gpu_memory >= memory)
-    flags = [f"--block-size={BLOCK_SIZE}", f"--max-num-batched-tokens={step_tokens}", *args.vllm_flags]
+    flags = [f"--max-num-batched-tokens={step_tokens}", *args.vllm_flags]
     stock = engine_arguments(args.model, flags)
     given_pool, utilization = stock.kv_cache_memory_bytes, stock.gpu_memory_utilization
     full = _engine_config(args.model, stock)
@@ -84,5 +83,9 @@ def default_windows(pin: int, context: int) -> list[int]:
 
 
 def _engine_config(model: str, arguments: Any) -> Any:
+    from vllm.config import CacheConfig
+
+    # A real engine settles on this size once its model is loaded.
+    arguments.block_size = arguments.block_size or CacheConfig.DEFAULT_BLOCK_SIZE
     with loading(model):
         return arguments.create_engine_config()
