@@ -1,8 +1,8 @@
 """Parse a large request body faster, and keep its token ids in a fifth of the memory.
 
 Target: Starlette's `Request.json`, through which FastAPI reads every body.
-Reason: `json.loads` stops every other stream while it runs, and its one int object a token stays alive as long
-as the request. The value is unchanged.
+Reason: `json.loads` stops every other stream while it runs, and its one int object a token stays alive as
+long as the request. The value is unchanged.
 Retire when: vLLM reads token ids into arrays.
 """
 

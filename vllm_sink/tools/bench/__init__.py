@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,9 @@ def _run_serving(args: argparse.Namespace, groups: list[str]) -> tuple[dict[str,
     name, cache, batches = (getattr(args, key) or default for key, default in defaults.items())
     with dummy_model(name) as model:
         rows = serving.measure(model, cache, batches, args.vllm_flags, groups)
+    if not has_gpu() or (name, cache) != (GPU_DEFAULTS["model"], GPU_DEFAULTS["cache"]):
+        # The targets are set for the default shape and cache on a GPU.
+        rows = [replace(row, at_most=None, at_least=None) for row in rows]
     return {"model": name, "cache": cache, "flags": args.vllm_flags}, rows
 
 

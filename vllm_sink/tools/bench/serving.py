@@ -55,7 +55,7 @@ class Workloads:
     def short(self, server: Server, name: str) -> float:
         cache = self.setups.cache
         sizes = {"input_len": cache // 4, "output_len": cache // 32, "num_prompts": 32, "max_concurrency": 16}
-        return bench_serve(server, self.setups.model.write(), seed=2, **sizes)["mean_e2el_ms"]
+        return float(bench_serve(server, self.setups.model.write(), seed=2, **sizes)["mean_e2el_ms"])
 
     def capacity(self, server: Server, name: str) -> dict[int, Decoding]:
         """Offer more long streams than the pool holds."""

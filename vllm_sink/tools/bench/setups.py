@@ -9,6 +9,7 @@ from vllm_sink.policy import Settings
 from vllm_sink.tools.arguments import sink_flags
 from vllm_sink.tools.bench.dummy import DummyModel
 from vllm_sink.tools.output import note
+from vllm_sink.tools.processes import has_gpu
 from vllm_sink.tools.server import Server, serve
 
 MODEL_NAME = "bench"
@@ -23,9 +24,9 @@ class Setup:
 
     def serve(self) -> AbstractContextManager[Server]:
         note(f"Starting {self.description}")
-        return serve(
-            self.model, f"--served-model-name={MODEL_NAME}", "--disable-uvicorn-access-log", *self.flags
-        )
+        flags = (f"--served-model-name={MODEL_NAME}", "--disable-uvicorn-access-log", *self.flags)
+        # Forking saves importing vLLM once more. A GPU server starts as it does for users.
+        return serve(self.model, *flags, env=None if has_gpu() else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"})
 
 
 @dataclass(frozen=True)
