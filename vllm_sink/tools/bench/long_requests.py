@@ -18,7 +18,7 @@ from vllm_sink.tools.bench.setups import WINDOW, Setups
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.server import Server
 
-CACHE, MAX_SEQS = 256, 16
+CACHE, MAX_SEQS = 512, 16
 WARM_TURNS, NEIGHBOURS = 5, 4
 BYTES_PER_TOKEN_TARGET = 64
 SAMPLE_SECONDS = 0.02
