@@ -4,6 +4,8 @@ import random
 
 import numpy as np
 import pytest
+from support.engine import Engine
+from support.tiny import tiny_model
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import get_hash_fn_by_name
@@ -55,3 +57,19 @@ def test_prompts_with_media_are_left_to_vllm():
     asked = request(TOKENS)
     asked.mm_features = [object()]
     assert PromptHasher(PrefixHashConfig("sha256", 4, kv_cache_utils.NONE_HASH)).hash_prompt(asked) is None
+
+
+def test_a_real_engine_resumes_a_long_prompt_after_its_reply():
+    """The reply is hashed by vLLM and found again through our hashes."""
+    prompt = random.Random(2).choices(range(3, 256), k=5000)
+    with Engine(tiny_model(), {"window": 60, "sink_tokens": 4}) as engine:
+        (first,) = engine.generate([prompt], max_tokens=40)
+        (second,) = engine.generate([[*first.token_ids, 7]], max_tokens=2)
+        num_runs = engine.call(
+            lambda llm: len(llm.llm_engine.engine_core.engine_core._prompt_hasher._runs._entries)
+        )
+        engine.call(lambda llm: llm.reset_prefix_cache())
+        (fresh,) = engine.generate([second.prompt], max_tokens=2)
+    assert num_runs == 4
+    assert second.num_cached_tokens == 5024
+    assert second.output_logprobs == pytest.approx(fresh.output_logprobs, abs=1e-4)

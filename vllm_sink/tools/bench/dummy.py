@@ -11,6 +11,8 @@ from typing import Any
 
 from tokenizers import ByteLevelBPETokenizer
 
+from vllm_sink.tools.errors import UserError
+
 SHAPES = Path(__file__).with_name("shapes")
 VOCABULARY = 4096
 MESSAGE_TOKENS = 256
@@ -79,7 +81,13 @@ def _read_config(name: str) -> dict[str, Any]:
         from transformers.utils import cached_file
 
         path = Path(cached_file(name, "config.json"))
-    return json.loads(path.read_bytes())
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is not JSON: {error}") from None
+    if not isinstance(config, dict) or "architectures" not in config:
+        raise UserError(f'{path} is not a model\'s config: it names no "architectures".')
+    return config
 
 
 def _train_tokenizer(size: int) -> ByteLevelBPETokenizer:
