@@ -3,9 +3,9 @@
 import copy
 
 import torch
+from support.tiny import VOCAB_SIZE, byte_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-VOCAB_SIZE = 256
 TRAINED = 64
 
 SHAPE = {
@@ -55,7 +55,7 @@ def with_vision(text, **vision):
 LLAMA3 = rope(
     "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32
 )
-YARN = rope("yarn", factor=4.0, original_max_position_embeddings=16)
+YARN = rope("yarn", factor=4.0, beta_fast=32.0, beta_slow=1.0, original_max_position_embeddings=16)
 LINEAR = {**rope("linear", factor=2.0), "max_position_embeddings": 32}
 DYNAMIC = {**rope("dynamic", factor=2.0), "max_position_embeddings": 32}
 MISTRAL = {**GQA, "sliding_window": None}
@@ -68,6 +68,7 @@ GEMMA3 = {
         "full_attention": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 2.0},
     },
 }
+QWEN_VISION = {"depth": 1, "hidden_size": 32, "num_heads": 2, "out_hidden_size": 64}
 QWEN3_5 = {
     **GQA,
     **RECURRENT,
@@ -84,6 +85,7 @@ SERVED = {
     "mistral-llama3": ("mistral", {**MISTRAL, **LLAMA3}),
     "mistral-linear": ("mistral", {**MISTRAL, **LINEAR}),
     "mistral-dynamic": ("mistral", {**MISTRAL, **DYNAMIC}),
+    "mistral-windowed": ("mistral", {**GQA, "sliding_window": 50}),
     "mixtral": ("mixtral", {**GQA, **LOCAL_EXPERTS}),
     "qwen2-yarn": ("qwen2", {**GQA, **YARN}),
     "qwen2-moe": ("qwen2_moe", {**GQA, **EXPERTS, "shared_expert_intermediate_size": 32}),
@@ -96,6 +98,7 @@ SERVED = {
     "gpt-j": ("gptj", {**SHAPE, "rotary_dim": 8}),
     "glm": ("glm", GQA),
     "glm4": ("glm4", GQA),
+    "glm4-moe": ("glm4_moe", {**GQA, **EXPERTS, "n_routed_experts": 4}),
     "smollm3": ("smollm3", {**GQA, "no_rope_layers": [1, 0]}),
     "cohere2": ("cohere2", {**GQA, **LOCAL_THEN_GLOBAL, "logit_scale": 1.0}),
     "olmo3": ("olmo3", {**GQA, **LOCAL_THEN_GLOBAL}),
@@ -108,9 +111,30 @@ SERVED = {
         "gemma3",
         with_vision(GEMMA3, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2),
     ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            **GQA,
+            "num_hidden_layers": 4,
+            "sliding_window": 12,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "global_head_dim": 32,
+            "num_kv_shared_layers": 2,
+            "vocab_size_per_layer_input": VOCAB_SIZE,
+            "hidden_size_per_layer_input": 8,
+        },
+    ),
     "gpt-oss": ("gpt_oss", {**GQA, **LOCAL_EXPERTS, **LOCAL_THEN_GLOBAL, **YARN}),
     "qwen3-next": ("qwen3_next", {**GQA, **RECURRENT, **EXPERTS, "shared_expert_intermediate_size": 32}),
-    "qwen3.5": ("qwen3_5", with_vision(QWEN3_5, depth=1, hidden_size=32, num_heads=2, out_hidden_size=64)),
+    "qwen3.5": ("qwen3_5", with_vision(QWEN3_5, **QWEN_VISION)),
+    "qwen3-vl": (
+        "qwen3_vl",
+        with_vision(
+            {**GQA, **rope(mrope_section=[4, 2, 2], mrope_interleaved=True)},
+            **QWEN_VISION,
+            deepstack_visual_indexes=[0],
+        ),
+    ),
     "qwen2-vl": (
         "qwen2_vl",
         with_vision(
@@ -136,5 +160,7 @@ def make_model(model_type, settings):
     return model
 
 
-def random_tokens(count, seed=0):
-    return torch.randint(3, VOCAB_SIZE, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+def save_model(folder, model_type, settings):
+    make_model(model_type, settings).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder

@@ -110,6 +110,13 @@ def test_native_longrope_takes_short_factors_for_a_short_cache():
     torch.testing.assert_close(exact.table(NEAR[:32], torch.float32)[1], stock.long_short_cos_sin_cache[:32])
 
 
+def test_native_takes_mrope_positions_of_text():
+    stock, exact = native("mrope")
+    query, key = torch.randn(2, LENGTH, 16)
+    expected = stock(NEAR.repeat(3, 1), query, key)
+    torch.testing.assert_close(exact(NEAR.repeat(3, 1), query, key), expected, atol=2e-5, rtol=0)
+
+
 def test_native_rotates_a_query_without_a_key():
     stock, exact = native("default")
     query = torch.randn(LENGTH, 32)
@@ -152,8 +159,9 @@ def test_native_table_is_made_once_a_step(config):
         torch.testing.assert_close(turn(exact, positions)[0][:-1], first_step[0][0][1:])
 
 
-def test_native_compiles_to_one_graph_for_any_batch():
-    _, exact = native("yarn")
+@pytest.mark.parametrize(("kind", "neox"), [("yarn", True), ("partial", False)])
+def test_native_compiles_to_one_graph_for_any_batch(kind, neox):
+    _, exact = native(kind, neox)
     compiled = torch.compile(exact, fullgraph=True, dynamic=True, backend="aot_eager")
     torch.testing.assert_close(turn(compiled, NEAR + 2**24), turn(exact, NEAR + 2**24))
     with torch.compiler.set_stance("fail_on_recompile"):

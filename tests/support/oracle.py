@@ -134,7 +134,10 @@ class _RollingAttention:
         return torch.cat(outputs, dim=1).transpose(0, 1)[None].float().contiguous(), None
 
     def layer_cache(self, module, options, num_tokens):
-        if own_window := options.get("sliding_window"):
+        """Local layers keep their own window. One that every layer shares is just the model's context."""
+        own_window = options.get("sliding_window")
+        has_global_layers = "full_attention" in (getattr(self.config, "layer_types", None) or ())
+        if own_window and has_global_layers and own_window < self.trained_length:
             return 0, own_window
         return (0, num_tokens) if module.layer_idx in self.full_layers else (self.sink_tokens, self.window)
 

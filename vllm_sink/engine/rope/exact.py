@@ -36,7 +36,7 @@ def make_rope_exact(
         layers = _attention_layers(model)
         # LongRoPE and dynamic scaling choose frequencies by the longest distance that the model sees.
         length = policy.stream_limit if policy.full_layers else policy.cache
-        _replace_ropes(model, length, model_config)
+        _replace_ropes(model, length, vllm_config.device_config.device, model_config)
         return _learn_rotations(Probe(model, vllm_config, model_config), layers, policy.stream_limit)
     except UnsupportedRope as error:
         raise refusal(model_config, str(error)) from None
@@ -49,8 +49,7 @@ def _attention_layers(model: nn.Module) -> list[Attention]:
     return [module for module in model.modules() if isinstance(module, Attention)]
 
 
-def _replace_ropes(model: nn.Module, length: int, model_config: ModelConfig) -> None:
-    device = next(model.parameters()).device
+def _replace_ropes(model: nn.Module, length: int, device: torch.device, model_config: ModelConfig) -> None:
     exact: dict[nn.Module, nn.Module] = {}
     # Vision and audio towers hold no decoder attention, and keep their RoPE.
     holders = [

@@ -8,6 +8,7 @@ from torch import nn
 from vllm import ir
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import rotary_embedding as stock
+from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 
 from vllm_sink.engine.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRope, sample_positions
 
@@ -27,7 +28,7 @@ TABLE_ROPES = (
 
 
 class ExactNativeRope(nn.Module):
-    """Runs vLLM's own rotation kernel on a table that holds just the positions of this step."""
+    """Rotates with vLLM's own kernels, by angles computed for just the positions of this step."""
 
     rope_is_inplace = False
 
@@ -47,12 +48,12 @@ class ExactNativeRope(nn.Module):
     def forward(
         self, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if torch.compiler.is_compiling():
+            # Pointwise throughout, so that it fuses into the kernel that stock RoPE would have run in.
+            cos, sin = self.cos_sin(_text_positions(positions), query.dtype)
+            return self._rotate(query, cos, sin), None if key is None else self._rotate(key, cos, sin)
         rows, table = self.table(positions, query.dtype)
         layout = self.head_size, table, self.is_neox_style
-        if torch.compiler.is_compiling():
-            if key is None:
-                return ir.ops.rotary_embedding_query_only(rows, query, *layout), None
-            return ir.ops.rotary_embedding(rows, query, key, *layout)
         # Uncompiled callers may count on rotation in place. A tensor copied onto itself costs nothing.
         if key is None:
             return query.copy_(ir.ops.rotary_embedding_query_only.maybe_inplace(rows, query, *layout)), None
@@ -63,7 +64,7 @@ class ExactNativeRope(nn.Module):
         """Row numbers to use in place of `positions`, and the table that they index."""
         if torch.compiler.is_compiling():
             return self._make_table(positions, dtype)
-        # With no compiler to fuse it into the rotation, the table is made once a step, for all layers.
+        # Made once a step, for all layers.
         tables = vars(get_forward_context()).setdefault("exact_rope_tables", {})
         key = self, positions, dtype  # Tensors hash by identity.
         if key not in tables:
@@ -71,10 +72,18 @@ class ExactNativeRope(nn.Module):
         return tables[key]
 
     def _make_table(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        if positions.ndim == 2:
-            positions = positions[0]  # On text, M-RoPE's axes are equal.
-        rows = torch.arange(positions.shape[0], device=positions.device)
-        return rows, torch.cat(self.cos_sin(positions, dtype), dim=-1)
+        rows = torch.arange(positions.shape[-1], device=positions.device)
+        return rows, torch.cat(self.cos_sin(_text_positions(positions), dtype), dim=-1)
+
+    def _rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        heads = x.view(cos.shape[0], -1, self.head_size)
+        turned = ApplyRotaryEmb.forward_static(heads[..., : self.rotary_dim], cos, sin, self.is_neox_style)
+        return torch.cat((turned, heads[..., self.rotary_dim :]), dim=-1).reshape(x.shape)
+
+
+def _text_positions(positions: torch.Tensor) -> torch.Tensor:
+    """On text, M-RoPE's axes are equal."""
+    return positions[0] if positions.ndim == 2 else positions
 
 
 def _float32_table(rope: nn.Module, length: int) -> torch.Tensor:
@@ -87,4 +96,7 @@ def _float32_table(rope: nn.Module, length: int) -> torch.Tensor:
     rope = copy.copy(rope)
     if isinstance(rope, stock.DynamicNTKScalingRotaryEmbedding):
         rope.max_position_embeddings = max(rope.max_position_embeddings, length)
+    elif not isinstance(rope, stock.YaRNScalingRotaryEmbedding | stock.MRotaryEmbedding):
+        # The others' frequencies do not depend on the table's length, which may be millions of rows.
+        rope.max_position_embeddings = min(rope.max_position_embeddings, 2048)
     return rope._compute_cos_sin_cache()

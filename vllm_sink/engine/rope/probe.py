@@ -35,7 +35,7 @@ class Probe:
         self.model = model
         self.vllm_config = vllm_config
         self.model_config = model_config
-        self.device = next(model.parameters()).device
+        self.device = vllm_config.device_config.device
         self.seen: dict[str, list[list[torch.Tensor]]] = defaultdict(list)
 
     @torch.inference_mode()

@@ -1,0 +1,41 @@
+"""Every family on the real engine, against the oracle, several times past its trained length."""
+
+import pytest
+from families import SERVED, TRAINED, save_model
+from support.engine import Engine
+from support.exactness import TOLERANCE, assert_exact, oracle_error
+from support.tiny import random_tokens
+
+SINKS, WINDOW = 5, 43
+# With this pin the cache is longer than the trained length, so the query's position is capped.
+LONG_PIN = 30
+POLICY = {"sink_tokens": SINKS, "window": WINDOW, "max_sink_tokens": LONG_PIN}
+QUICK = {"llama3", "qwen3-yarn", "gpt-j", "phi4-mini", "gpt-oss"}
+ENGINE_OPTIONS = {
+    # LongRoPE models default to their short length.
+    "phi3": {"max_model_len": TRAINED},
+    "phi4-mini": {"max_model_len": TRAINED},
+    "gemma4": {"attention_backend": "FLASH_ATTN"},
+    # Stock vLLM gives this model's local layers one token more than Hugging Face does.
+    "cohere2": {"hf_overrides": {"sliding_window": 11}},
+}
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in SERVED]
+)
+def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
+    model = save_model(tmp_path, *SERVED[family])
+    prompts = [random_tokens(5 * TRAINED), random_tokens(3 * TRAINED, seed=1), random_tokens(30, seed=2)]
+    with Engine(model, POLICY, max_num_batched_tokens=200, **ENGINE_OPTIONS.get(family, {})) as engine:
+        long, pinned, short = engine.generate(
+            prompts, pins=[None, LONG_PIN, None], prompt_logprobs=0, max_tokens=4
+        )
+    assert_exact(model, long, SINKS, WINDOW)
+    assert_exact(model, pinned, LONG_PIN, WINDOW, rope_length=SINKS + WINDOW)
+    assert_exact(model, short, SINKS, WINDOW)
+
+    assert oracle_error(model, long, 0, WINDOW, rope_length=SINKS + WINDOW) > 100 * TOLERANCE
+    if family != "cohere2":  # Its global layers have no RoPE.
+        # Field report 2.
+        assert oracle_error(model, long, SINKS, WINDOW, rerotate=False) > 100 * TOLERANCE

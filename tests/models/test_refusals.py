@@ -1,0 +1,93 @@
+"""Models that cannot be served exactly stop start-up, with the cause."""
+
+import pytest
+from families import GQA, LOCAL_EXPERTS, MISTRAL, SERVED, SHAPE, make_config, save_model
+from support.engine import Engine, EngineError
+
+BY_CONFIG = {
+    "gpt2": ("GPT2LMHeadModel", SHAPE, "learned or absolute positions"),
+    "opt": ("OPTForCausalLM", SHAPE, "learned or absolute positions"),
+    "gpt_bigcode": ("GPTBigCodeForCausalLM", SHAPE, "learned or absolute positions"),
+    "bloom": ("BloomForCausalLM", SHAPE, "ALiBi"),
+    "falcon": ("FalconForCausalLM", {**SHAPE, "alibi": True}, "ALiBi"),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", SHAPE, "latent attention"),
+    "mamba2": ("Mamba2ForCausalLM", {}, "no attention layers"),
+    "bert": ("BertModel", SHAPE, "pools its input"),
+    "whisper": ("WhisperForConditionalGeneration", {}, "encoder-decoder"),
+}
+QUICK = {"gpt2", "bloom"}
+
+
+def assert_refused(model, cause, **options):
+    with pytest.raises(
+        EngineError, match=f"PolicyError: --kv-policy sink .*{cause}.*[Dd]rop --kv-policy sink"
+    ):
+        Engine(model, {"sink_tokens": 4, "window": 28}, **options).close()
+
+
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in BY_CONFIG]
+)
+def test_refused_before_any_weights_are_read(model_type, tmp_path):
+    architecture, settings, cause = BY_CONFIG[model_type]
+    make_config(model_type, {**settings, "architectures": [architecture]}).save_pretrained(tmp_path)
+    assert_refused(tmp_path, cause, skip_tokenizer_init=True)
+
+
+def test_a_query_scale_that_grows_with_position_is_refused(tmp_path):
+    """The scale is 1 until far beyond this cache."""
+    scaling = {"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 2**19}}
+    model = save_model(tmp_path, "mistral", {**MISTRAL, **scaling})
+    assert_refused(model, "some way other than rotation", dtype="bfloat16")
+
+
+@pytest.mark.slow
+def test_a_weighted_norm_after_rope_is_refused(tmp_path):
+    """Hunyuan's scores depend on where a pair of tokens stands, not only on their distance."""
+    assert_refused(save_model(tmp_path, "hunyuan_v1_dense", GQA), "some way other than rotation")
+
+
+@pytest.mark.slow
+def test_llama4_is_refused(tmp_path):
+    settings = {**GQA, **LOCAL_EXPERTS, "num_experts_per_tok": 1, "intermediate_size_mlp": 64}
+    model = save_model(tmp_path, "llama4_text", {**settings, "no_rope_layers": [1, 0]})
+    assert_refused(model, "a query scale that grows with position")
+
+
+def add_sinusoids_to_embeddings():
+    from vllm.model_executor.models.mistral import MistralDecoderLayer
+
+    forward = MistralDecoderLayer.forward
+    MistralDecoderLayer.forward = lambda self, positions, hidden_states, *args, **kwargs: forward(
+        self, positions, hidden_states + positions.sin()[:, None], *args, **kwargs
+    )
+
+
+def read_the_table():
+    from vllm.model_executor.models.mistral import MistralAttention
+
+    MistralAttention.forward = lambda self, positions, hidden_states: self.rotary_emb.cos_sin_cache[positions]
+
+
+def subclass_the_rope():
+    from vllm.model_executor.layers import rotary_embedding
+
+    rotary_embedding.RotaryEmbedding = type("NovelRotaryEmbedding", (rotary_embedding.RotaryEmbedding,), {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("change_model_code", "cause"),
+    [
+        (add_sinusoids_to_embeddings, "adds absolute positions"),
+        (read_the_table, "reads vLLM's RoPE table"),
+        (subclass_the_rope, "NovelRotaryEmbedding is a kind of RoPE that is not supported"),
+    ],
+)
+def test_model_code_that_uses_positions_its_own_way_is_refused(change_model_code, cause, tmp_path):
+    assert_refused(save_model(tmp_path, *SERVED["mistral"]), cause, setup=change_model_code)
+
+
+def test_asking_for_images_on_an_mrope_model_is_refused(tmp_path):
+    model = save_model(tmp_path, *SERVED["qwen3.5"])
+    assert_refused(model, "on text only", limit_mm_per_prompt={"image": 2})
