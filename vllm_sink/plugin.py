@@ -1,9 +1,8 @@
 """The entry points that vLLM calls in each of its processes."""
 
 import functools
-import os
 
-CPU_MODE_VARIABLE = "VLLM_SINK_CPU"
+from vllm_sink.cpu import environment
 
 
 @functools.cache
@@ -26,10 +25,7 @@ def register() -> None:
 
 
 def cpu_platform() -> str | None:
-    """Opt-in, so that a GPU node with a broken driver fails instead of crawling."""
-    if os.getenv(CPU_MODE_VARIABLE) != "1":
+    if not environment.is_cpu_mode():
         return None
-    from vllm_sink.cpu import environment
-
     environment.prepare()
     return "vllm_sink.cpu.platform.TorchCpuPlatform"

@@ -112,6 +112,12 @@ def test_another_vllm_is_refused_only_with_the_policy_on(monkeypatch):
         configure("--kv-policy", "sink")
 
 
+def test_a_machine_without_a_gpu_is_told_of_cpu_mode(monkeypatch):
+    monkeypatch.delenv("VLLM_SINK_CPU")
+    with pytest.raises(PolicyError, match="set VLLM_SINK_CPU=1"):
+        configure("--kv-policy", "sink")
+
+
 def test_the_rust_front_end_is_refused(monkeypatch):
     monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
     with pytest.raises(PolicyError, match="Rust front end"):

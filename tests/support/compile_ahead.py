@@ -2,12 +2,11 @@
 
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
 
 from support.merge_case import CASES, Case
 from vllm_sink.kernels.block_tables import gather_live_columns_kernel
@@ -17,25 +16,25 @@ from vllm_sink.kernels.sink_attention import kernel_launch, merge_sinks_kernel
 SHARED_MEMORY_BYTES = 99 * 1024
 
 
-def compile_kernel(kernel, arguments, architecture):
-    constants = {
-        p.name: arguments[p.name] for p in kernel.params if p.is_constexpr or arguments[p.name] is None
-    }
-    signature = {
-        name: "constexpr" if name in constants else mangle_type(arguments[name]) for name in kernel.arg_names
-    }
-    # As at run time, where knowing the alignment lets Triton pipeline loads through shared memory.
-    aligned = {
-        (p.num,): [["tt.divisibility", 16]] for p in kernel.params if signature[p.name].startswith("*")
-    }
-    source = ASTSource(kernel, signature, constants, aligned)
-    compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32))
+def name_the_target(architecture):
+    """All that Triton asks of a driver until it launches, so arguments are specialised as on a GPU."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def compile_kernel(kernel, arguments):
+    compiled = kernel.warmup(grid=(1, 1), **arguments)
     assert compiled.asm["cubin"]
     assert compiled.metadata.shared <= SHARED_MEMORY_BYTES, compiled.metadata.shared
     print(kernel.__name__, compiled.metadata.shared)
 
 
 def main(architecture):
+    name_the_target(architecture)
     llama = Case(((16, 60, 1),), torch.bfloat16, heads=8, head_size=128, rotary_size=128, padding=0)
     prefill = replace(llama, requests=((16, 60, 20),))
     cases = [
@@ -47,7 +46,7 @@ def main(architecture):
     if architecture >= 90:
         cases.append(replace(llama, is_fp8=True))
     for case in cases:
-        compile_kernel(merge_sinks_kernel, kernel_launch(**case.build()[0])[1], architecture)
+        compile_kernel(merge_sinks_kernel, kernel_launch(**case.build()[0])[1])
 
     arguments = dict.fromkeys(gather_live_columns_kernel.arg_names, torch.zeros(1, dtype=torch.int32))
     addresses, strides = torch.zeros(1, dtype=torch.uint64), torch.zeros(1, dtype=torch.int64)
@@ -55,7 +54,7 @@ def main(architecture):
         source_addresses=addresses, target_addresses=addresses, slots=strides, table_strides=strides
     )
     arguments.update(num_requests=3, num_blocks_stride=8, TILE=1024)
-    compile_kernel(gather_live_columns_kernel, arguments, architecture)
+    compile_kernel(gather_live_columns_kernel, arguments)
 
 
 if __name__ == "__main__":

@@ -134,6 +134,7 @@ class Case:
 CASES = {
     "plain": Case(),
     "prefill": Case(requests=((70, 0, 150), (3, 500, 40)), padding=1),
+    "many-requests": Case(requests=((0, 0, 1),) * 258 + ((16, 70, 2),), heads=2, kv_heads=1, padding=0),
     "interleaved": Case(interleaved=True),
     "partial": Case(head_size=80, rotary_size=20),
     "partial-interleaved": Case(rotary_size=8, interleaved=True),

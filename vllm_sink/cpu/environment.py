@@ -1,8 +1,14 @@
-"""What must be in the environment before vLLM imports Triton."""
+"""The switch for CPU mode, and what must be in the environment before vLLM imports Triton."""
 
 import os
 
+CPU_MODE_VARIABLE = "VLLM_SINK_CPU"
 SHARE_NUMA_VARIABLE = "VLLM_CPU_SIM_MULTI_NUMA"
+
+
+def is_cpu_mode() -> bool:
+    """Opt-in, so that a GPU node with a broken driver fails instead of crawling."""
+    return os.getenv(CPU_MODE_VARIABLE) == "1"
 
 
 def prepare() -> None:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
 
-from vllm_sink.cpu.environment import SHARE_NUMA_VARIABLE
-from vllm_sink.plugin import CPU_MODE_VARIABLE
+from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -73,7 +72,8 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_sink.cpu import interpreter, sampler_kernels
+        from vllm_sink.cpu import interpreter, sampler_kernels, staged_writes
 
         interpreter.install()
         sampler_kernels.install()
+        staged_writes.install()

@@ -178,7 +178,7 @@ class SinkManager(SlidingWindowManager):
         """Count all before `target_token` as computed. Outputs are exact from `first_exact_output` on."""
         stream, target = self._streams[request_id], target_token // self.block_size
         blocks = self.req_to_blocks[request_id]
-        self._recycle(stream, len(blocks))
+        self._recycle(stream, min(len(blocks), target))
         blocks.extend([self._null_block] * (target - len(blocks)))
         self._advance(stream, target)
         # An exact output needs a window of exact keys in every layer.

@@ -18,6 +18,7 @@ class Pins:
 class SinkBlockTables(BlockTables):
     """The stock gather nulls the pinned columns and walks rows at full width."""
 
+    _num_dirty_rows: int
     pins: Pins
     is_pinning: torch.Tensor
     """1 for each KV cache group whose layers attend to pinned tokens, else 0."""

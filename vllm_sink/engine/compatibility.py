@@ -9,6 +9,7 @@ from vllm.platforms import current_platform
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
+from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, is_cpu_mode
 from vllm_sink.engine.block_manager import SinkManager, is_pinning
 from vllm_sink.policy import PolicyError, SinkPolicy
 
@@ -34,6 +35,14 @@ def check_versions(vllm_config: VllmConfig) -> None:
         )
 
 
+def check_device() -> None:
+    if not (current_platform.is_cuda() or is_cpu_mode()):
+        raise PolicyError(
+            "--kv-policy sink needs an NVIDIA GPU, and vLLM found none. "
+            f"To try it on a CPU, set {CPU_MODE_VARIABLE}=1."
+        )
+
+
 def check_engine(vllm_config: VllmConfig, policy: SinkPolicy) -> None:
     for cause, way_out in _find_conflicts(vllm_config, policy):
         raise PolicyError(f"--kv-policy sink cannot be used with {cause}. {way_out}.")
@@ -41,8 +50,6 @@ def check_engine(vllm_config: VllmConfig, policy: SinkPolicy) -> None:
 
 def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[str, str]]:
     cache, parallel, scheduler = config.cache_config, config.parallel_config, config.scheduler_config
-    if not (current_platform.is_cuda() or current_platform.is_cpu()):
-        yield f"a {current_platform.device_name} device", "Use an NVIDIA GPU, or VLLM_SINK_CPU=1"
     if cache.kv_offloading_size is not None:
         yield "KV offloading, which would lose the pinned blocks", "Drop --kv-offloading-size"
     if config.kv_transfer_config is not None:

@@ -36,7 +36,7 @@ def _choose_classes(config: VllmConfig) -> None:
     if parallel.worker_cls not in SINK_WORKERS:
         raise PolicyError(
             f"--kv-policy sink brings its own worker and cannot run {parallel.worker_cls}. "
-            "Use --worker-extension-cls instead of --worker-cls; on a CPU, set VLLM_SINK_CPU=1."
+            "Use --worker-extension-cls instead of --worker-cls."
         )
     parallel.worker_cls = SINK_WORKERS[parallel.worker_cls]
     name = "AsyncSinkScheduler" if scheduler.async_scheduling else "SinkScheduler"

@@ -8,7 +8,7 @@ from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl, FlashAttentionMetadata
 
-from vllm_sink.kernels.sink_attention import Sinks, merge_sinks
+from vllm_sink.kernels.sink_attention import Sinks, compile_merge_sinks, merge_sinks
 
 
 class SinkFlashAttentionImpl(FlashAttentionImpl):
@@ -18,6 +18,7 @@ class SinkFlashAttentionImpl(FlashAttentionImpl):
     # With an fp8 cache FlashAttention gets an fp8 query, which is too coarse to rotate.
     requires_unquantized_query = True
     pinned: Sinks
+    _is_compiled = False
 
     def forward(
         self,
@@ -44,21 +45,28 @@ class SinkFlashAttentionImpl(FlashAttentionImpl):
         live_query, live_output = query[:num_tokens], output[:num_tokens]
         lse = self._attend_to_window(layer, live_query, kv_cache, attn_metadata, live_output)
         # A graph is replayed for longer sequences than it was captured with.
-        if attn_metadata.max_seq_len > self.pinned.window or _is_capturing(query):
-            merge_sinks(
-                live_output,
-                lse,
-                live_query if unquantized_query is None else unquantized_query[:num_tokens],
-                kv_cache,
-                attn_metadata.block_table,
-                attn_metadata.query_start_loc,
-                attn_metadata.seq_lens,
-                self.pinned,
-                scale=self.scale,
-                soft_cap=self.logits_soft_cap,
-                key_scale=layer._k_scale if is_fp8 else None,
-                value_scale=layer._v_scale if is_fp8 else None,
-            )
+        has_sinks = attn_metadata.max_seq_len > self.pinned.window or _is_capturing(query)
+        if self._is_compiled and not has_sinks:
+            return output
+        arguments = {
+            "output": live_output,
+            "lse": lse,
+            "query": live_query if unquantized_query is None else unquantized_query[:num_tokens],
+            "kv_cache": kv_cache,
+            "block_table": attn_metadata.block_table,
+            "query_starts": attn_metadata.query_start_loc,
+            "seq_lens": attn_metadata.seq_lens,
+            "sinks": self.pinned,
+            "scale": self.scale,
+            "soft_cap": self.logits_soft_cap,
+            "key_scale": layer._k_scale if is_fp8 else None,
+            "value_scale": layer._v_scale if is_fp8 else None,
+        }
+        if not self._is_compiled:
+            # The first call is part of vLLM's warm-up, and the first to show the tensors' strides.
+            compile_merge_sinks(**arguments)
+            self._is_compiled = True
+        merge_sinks(**arguments)
         return output
 
     def _attend_to_window(

@@ -48,5 +48,4 @@ class Horizon:
         # The bound on cache hits is the first token whose logits are needed, prompt logprobs included.
         target = round_down(request.get_max_cache_hit_length() - self.run_up, self.alignment)
         departure = round_up(max(request.block_hashes.pinned_tokens, num_computed_tokens + 1), self.alignment)
-        # One more block, for the slots that a draft model writes ahead.
-        return Jump(departure, target) if target > departure + self.alignment else None
+        return Jump(departure, target) if target > departure else None

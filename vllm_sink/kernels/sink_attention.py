@@ -30,15 +30,14 @@ class Sinks:
 @triton.jit
 def _find_request(query_starts, num_requests, tile, TILE_TOKENS: tl.constexpr):  # type: ignore[no-untyped-def]
     """Request r owns the tiles from `query_starts[r] // TILE_TOKENS + r` on."""
-    low = 0
-    high = num_requests
-    while high - low > 1:
-        middle = (low + high) // 2
-        if tl.load(query_starts + middle) // TILE_TOKENS + middle <= tile:
-            low = middle
-        else:
-            high = middle
-    return low
+    request = -1
+    # One wide load, where a binary search would wait for memory ten times.
+    for first in range(0, num_requests, 256):
+        requests = first + tl.arange(0, 256)
+        exists = requests < num_requests
+        first_tiles = tl.load(query_starts + requests, exists, other=0) // TILE_TOKENS + requests
+        request += tl.sum((exists & (first_tiles <= tile)).to(tl.int32))
+    return request
 
 
 @triton.jit
@@ -181,6 +180,7 @@ def kernel_launch(
     soft_cap: float = 0.0,
     key_scale: torch.Tensor | None = None,
     value_scale: torch.Tensor | None = None,
+    is_prefill: bool | None = None,
 ) -> tuple[tuple[int, int], dict[str, Any]]:
     """The grid and arguments of `merge_sinks_kernel`. They depend on shapes alone, as CUDA graphs need.
 
@@ -192,9 +192,10 @@ def kernel_launch(
     num_requests = query_starts.shape[0] - 1
     group = num_heads // num_kv_heads
     tile_channels = max(16, triton.next_power_of_2(head_size))
+    if is_prefill is None:
+        is_prefill = num_tokens > 16 * num_requests
     # Prefills share each pinned key among more rows; decodes have no rows to fill a larger tile with.
-    is_prefill = num_tokens > 16 * num_requests and tile_channels <= 256
-    tile_rows = max(64 if is_prefill else 16, triton.next_power_of_2(group))
+    tile_rows = max(64 if is_prefill and tile_channels <= 256 else 16, triton.next_power_of_2(group))
     grid = (num_tokens // (tile_rows // group) + num_requests, num_kv_heads)
     return grid, {
         "output": output,
@@ -236,3 +237,10 @@ def merge_sinks(*args: Any, **kwargs: Any) -> None:
     """Add the pinned tokens to a window's attention output. Takes the arguments of `kernel_launch`."""
     grid, arguments = kernel_launch(*args, **kwargs)
     merge_sinks_kernel[grid](**arguments)
+
+
+def compile_merge_sinks(*args: Any, **kwargs: Any) -> None:
+    """Compile both forms of the kernel for tensors laid out like these, so that no request waits for one."""
+    for is_prefill in (False, True):
+        grid, arguments = kernel_launch(*args, **kwargs, is_prefill=is_prefill)
+        merge_sinks_kernel.warmup(grid=grid, **arguments)

@@ -64,11 +64,14 @@ def _check_model(original: Callable[..., Any], engine_args: Any) -> Any:
 
 def _apply_policy(original: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     settings = _read_settings(engine_args)
-    vllm_config = original(engine_args, *args, **kwargs)
-    if settings is not None:
-        from vllm_sink.engine.configure import apply_policy
+    if settings is None:
+        return original(engine_args, *args, **kwargs)
+    from vllm_sink.engine.compatibility import check_device
+    from vllm_sink.engine.configure import apply_policy
 
-        apply_policy(vllm_config, settings)
+    check_device()
+    vllm_config = original(engine_args, *args, **kwargs)
+    apply_policy(vllm_config, settings)
     return vllm_config
 
 
