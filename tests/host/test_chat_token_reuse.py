@@ -80,7 +80,16 @@ def test_salts_share_nothing(dummy, renderer, tokenised, is_async):
 def test_an_offline_prompts_own_salt_counts(dummy, renderer, tokenised):
     text = dummy.text(3000, "offline")
     renderer.render_cmpl([{"prompt": text, "cache_salt": salt} for salt in "aba"])
-    assert tokenised == [len(text)] * 2
+    assert sum(tokenised) == 2 * len(text)
+
+
+def test_a_growing_plain_text_is_reused_too(dummy, renderer, tokenised):
+    text = dummy.text(40_000, "plain")
+    renderer.render_cmpl([{"prompt": text[:-999]}])
+    tokenised.clear()
+    (prompt,) = renderer.render_cmpl([{"prompt": text}])
+    assert prompt["prompt_token_ids"] == dummy.encode(text)
+    assert sum(tokenised) < len(text) / 8
 
 
 def test_counting_tokens_leaves_no_trace(dummy, renderer, tokenised):

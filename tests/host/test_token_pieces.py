@@ -1,20 +1,27 @@
 """A text tokenised in remembered pieces gets the ids of a fresh tokenisation."""
 
 import copy
+import json
+from importlib.resources import files
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.shared import shared_file
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import ByT5Tokenizer, TokenizersBackend
+from vllm.tokenizers import get_tokenizer
 from vllm.tokenizers.hf import get_cached_tokenizer, maybe_make_thread_pool
 
 from vllm_sink.frontend import token_reuse
-from vllm_sink.frontend.token_reuse import PieceTokenizer, find_markers
+from vllm_sink.frontend.text_cuts import WORD_PATTERNS, Cuts
+from vllm_sink.frontend.token_reuse import PieceTokenizer
 
 WORDS = [
     "the",
     " cat",
+    "the cat sat",
+    "'s",
     " sat",
     "on",
     " ",
@@ -32,34 +39,34 @@ WORDS = [
 ]
 SCRAPS = ["<", ">", "|", "<|", "|>", "[", "]", "s>", "a", "x", "<s>", "</s>", "<|a|>", "<|b|>", "[INST]"]
 texts = st.lists(st.sampled_from(WORDS + SCRAPS), max_size=40).map("".join)
-GPT4_WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def pipeline(family):
-    byte_level, sequence = pre_tokenizers.ByteLevel, pre_tokenizers.Sequence
-    llama3 = sequence(
-        [pre_tokenizers.Split(Regex(GPT4_WORDS), "isolated"), byte_level(False, use_regex=False)]
-    )
-    llama2 = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    return {
-        "gpt2": (None, byte_level(add_prefix_space=True)),
-        "llama3": (normalizers.NFC(), llama3),
-        "llama2": (llama2, None),
-        "mistral": (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
-        "bert": (
-            normalizers.Sequence([normalizers.Strip(), normalizers.Lowercase()]),
-            pre_tokenizers.Whitespace(),
-        ),
-    }[family]
+def split_bytes(pattern):
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
 
 
-FAMILIES = ["gpt2", "llama3", "llama2", "mistral", "bert"]
+PIPELINES = {
+    "gpt2": (None, pre_tokenizers.ByteLevel(add_prefix_space=True)),
+    "smollm": (None, pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])),
+    "llama3": (None, split_bytes(WORD_PATTERNS[0])),
+    "qwen2": (normalizers.NFC(), split_bytes(WORD_PATTERNS[1])),
+    "qwen3.5": (normalizers.NFC(), split_bytes(WORD_PATTERNS[2])),
+    "nemo": (None, split_bytes(WORD_PATTERNS[3])),
+    "phrases": (None, split_bytes(r"[a-z ]+|.")),
+    "llama2": (normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]), None),
+    "mistral": (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
+    "bert": (
+        normalizers.Sequence([normalizers.Strip(), normalizers.Lowercase()]),
+        pre_tokenizers.Whitespace(),
+    ),
+}
+FAMILIES = list(PIPELINES)
 
 
 def build(family="llama3", added=(), template="<s> $A </s>", dropout=None, cls=TokenizersBackend, **kwargs):
     backend = Tokenizer(models.BPE(unk_token="?", dropout=dropout))
-    normalizer, pre_tokenizer = pipeline(family)
-    backend.normalizer, backend.pre_tokenizer = normalizer, pre_tokenizer
+    backend.normalizer, backend.pre_tokenizer = PIPELINES[family]
     trainer = trainers.BpeTrainer(vocab_size=150, special_tokens=["?", "<s>", "</s>"], show_progress=False)
     backend.train_from_iterator(["".join(WORDS), " ".join(WORDS), "<|> [INST] abx s"] * 3, trainer)
     backend.add_tokens(list(added))
@@ -68,15 +75,16 @@ def build(family="llama3", added=(), template="<s> $A </s>", dropout=None, cls=T
 
 
 @pytest.fixture(autouse=True)
-def cut_at_every_marker(monkeypatch):
+def cut_wherever_possible(monkeypatch):
     monkeypatch.setattr(token_reuse, "PIECE_CHARS", 1)
+    monkeypatch.setattr(token_reuse, "LONG_PIECE_CHARS", 1)
 
 
 added_tokens = st.lists(
     st.builds(
         AddedToken,
         st.sampled_from(
-            ["<|a|>", "<|b|>", "[INST]", "<|a|>x", "x<|b", "|><", "\n\n", "the", "<|", " <s", "s></s>"]
+            ["<|a|>", "<|b|>", "[INST]", "<|a|>x", "x<|b", "|><", "\n\n", "the", "<|", " <s", "e c", "s></s>"]
         ),
         single_word=st.booleans(),
         lstrip=st.booleans(),
@@ -95,9 +103,9 @@ added_tokens = st.lists(
 def test_any_added_tokens_and_any_growing_text(family, added, turns):
     # The tokenizers library cannot match a token that its normalizer strips to nothing.
     tokenizer = build(family, [token for token in added if family != "bert" or token.content.strip()])
-    if not (markers := find_markers(tokenizer)):
+    if not (cuts := Cuts.of(tokenizer)):
         return
-    pieces, text = PieceTokenizer(tokenizer, markers, capacity=10_000), ""
+    pieces, text = PieceTokenizer(tokenizer, cuts, capacity=10_000), ""
     for turn in turns:
         text += turn
         for add_special_tokens in (False, True):
@@ -109,7 +117,7 @@ def test_any_added_tokens_and_any_growing_text(family, added, turns):
 @pytest.mark.parametrize("template", ["$A", "<s> $A", "<s> <s> $A </s>"])
 def test_truncation_spares_the_tokenizers_own_tokens(side, template):
     tokenizer = build(template=template, truncation_side=side)
-    pieces = PieceTokenizer(tokenizer, find_markers(tokenizer), capacity=10_000)
+    pieces = PieceTokenizer(tokenizer, Cuts.of(tokenizer), capacity=10_000)
     text = "<s>the cat</s> sat on<s> the 7 🙂</s>."
     for add_special_tokens in (False, True):
         for max_length in range(pieces.num_special_tokens + 1, 30):
@@ -123,7 +131,8 @@ def test_truncation_spares_the_tokenizers_own_tokens(side, template):
 def test_vllms_own_wrappers_do_not_prevent_reuse(family):
     tokenizer = build(family, [AddedToken("<|a|>", rstrip=True, normalized=False)])
     pooled = maybe_make_thread_pool(copy.copy(get_cached_tokenizer(tokenizer)))
-    assert set(find_markers(pooled)) == {"<s>", "</s>", "<|a|>"}
+    assert set(Cuts.of(pooled).markers) == {"<s>", "</s>", "<|a|>"}
+    assert Cuts.of(pooled).between_words == (family not in ("llama2", "mistral", "bert", "phrases"))
 
 
 @pytest.mark.parametrize(
@@ -136,12 +145,18 @@ def test_vllms_own_wrappers_do_not_prevent_reuse(family):
     ],
 )
 def test_a_marker_that_another_token_can_swallow_is_not_cut_at(token):
-    assert find_markers(build(added=[token])) == ["</s>"]
+    assert Cuts.of(build(added=[token])).markers == ("</s>",)
 
 
 class Rewriting(TokenizersBackend):
     def _encode_plus(self, text, *args, **kwargs):
         return super()._encode_plus(text=text.title(), *args, **kwargs)  # noqa: B026
+
+
+def with_python_stage():
+    tokenizer = build()
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.PreTokenizer.custom(object())
+    return tokenizer
 
 
 @pytest.mark.parametrize(
@@ -153,10 +168,11 @@ class Rewriting(TokenizersBackend):
         lambda: build(split_special_tokens=True),
         lambda: build(template="$A </s> $A"),
         lambda: build(cls=Rewriting),
+        with_python_stage,
     ],
 )
 def test_what_cannot_be_proved_is_not_reused(make):
-    assert find_markers(make()) == []
+    assert Cuts.of(make()) is None
 
 
 class CountingBackend:
@@ -170,7 +186,7 @@ class CountingBackend:
 
 def counted(capacity):
     tokenizer = build()
-    pieces = PieceTokenizer(tokenizer, find_markers(tokenizer), capacity)
+    pieces = PieceTokenizer(tokenizer, Cuts.of(tokenizer), capacity)
     pieces._backend = CountingBackend(pieces._backend)
     return pieces, pieces._backend.pieces
 
@@ -191,3 +207,23 @@ def test_memory_is_bounded_and_an_oversized_piece_still_works():
     pieces.encode("<s>99<s>0", None, False, None)
     assert tokenised[100:] == ["<s>0"]
     assert pieces.encode("7." * 1000, None, False, None) == build()("7." * 1000).input_ids[1:-1]
+
+
+def test_the_word_patterns_are_the_real_ones():
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+    from transformers.models.qwen2 import tokenization_qwen2
+    from transformers.models.qwen3_5 import tokenization_qwen3_5
+
+    tekken = json.loads((files("mistral_common") / "data/tekken_240718.json").read_bytes())
+    qwens = (tokenization_qwen2.PRETOKENIZE_REGEX, tokenization_qwen3_5.PRETOKENIZE_REGEX)
+    assert (TikTokenConverter().pattern, *qwens, tekken["config"]["pattern"]) == WORD_PATTERNS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-160m"])
+def test_a_real_tokenizer_on_a_novel(name):
+    tokenizer, text = get_tokenizer(name), shared_file("data/news-from-nowhere.txt").read_text()
+    text = text[:200_000] + text[200_000:].replace("\n\n", f"\n{tokenizer.eos_token}\n")
+    cuts = Cuts.of(tokenizer)
+    assert cuts.between_words
+    assert PieceTokenizer(tokenizer, cuts, 10**6).encode(text, None, True, None) == tokenizer(text).input_ids

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any
 
-from vllm_sink.frontend.token_reuse import PieceTokenizer, find_markers
+from vllm_sink.frontend.text_cuts import Cuts
+from vllm_sink.frontend.token_reuse import PieceTokenizer
 from vllm_sink.policy import SinkPolicy
 
 MIN_REUSED_CHARS = 8192
@@ -30,9 +31,9 @@ def reusing_tokens(cache_salt: object) -> Iterator[None]:
 
 class LongPrompts:
     def __init__(self, renderer: Any, policy: SinkPolicy) -> None:
-        markers = find_markers(renderer.tokenizer)
+        cuts = Cuts.of(renderer.tokenizer)
         capacity = max(MIN_REMEMBERED_TOKENS, 2 * policy.stream_limit)
-        self._pieces = PieceTokenizer(renderer.tokenizer, markers, capacity) if markers else None
+        self._pieces = PieceTokenizer(renderer.tokenizer, cuts, capacity) if cuts else None
         self._renderer = renderer
         self._threads = ThreadPoolExecutor(renderer.model_config.renderer_num_workers, "long_prompts")
         renderer._resources.callback(self._threads.shutdown, wait=False)
