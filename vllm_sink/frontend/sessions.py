@@ -10,6 +10,13 @@ from vllm_sink.frontend.admission import Admission
 from vllm_sink.frontend.options import with_pin
 
 
+def closing_params(session_params: SamplingParams) -> SamplingParams:
+    """For the one-token request that ends a session. It computes nothing, and has no messages to pin."""
+    params = copy.copy(session_params)
+    params.extra_args = with_pin(params.extra_args, 0)
+    return params
+
+
 async def keep_first_pin(
     admission: Admission, chunks: AsyncGenerator[StreamingInput, None], session_params: SamplingParams
 ) -> AsyncGenerator[StreamingInput, None]:

@@ -24,6 +24,7 @@ Rendering = str | list[int]
 
 # No message can hold it; its fixed ends make every replica count alike.
 MARK = f"qzx{secrets.token_hex(6)}xzq"
+SEARCH_STEP = 128
 LATER_TURN = ({"role": "assistant", "content": "."}, {"role": "user", "content": "."})
 
 
@@ -80,7 +81,9 @@ class TemplateChat(Chat):
         if not calls:
             return {"role": "assistant", "content": MARK}
         arguments = json.dumps({"mark": MARK})
-        marked = [{**call, "function": {**call["function"], "arguments": arguments}} for call in calls]
+        marked = [
+            {**call, "function": {**call.get("function", {}), "arguments": arguments}} for call in calls
+        ]
         return {"role": "assistant", "content": "", "tool_calls": marked}
 
     def _measure(self, probe: list[Message], count: Callable[[Rendering], int]) -> int | None:
@@ -114,7 +117,13 @@ class TemplateChat(Chat):
     def _find_mark(self, ids: list[int]) -> tuple[int, int]:
         """The span of the tokens that spell the last mark."""
         decode = self._renderer.get_tokenizer().decode
-        start = bisect.bisect(range(len(ids)), False, key=lambda index: MARK not in decode(ids[index:])) - 1
-        if start < 0:
+        for offset in reversed(range(0, len(ids), SEARCH_STEP)):
+            piece = ids[offset : offset + SEARCH_STEP + len(MARK)]
+            if MARK in decode(piece):
+                break
+        else:
             raise ValueError("The renderer dropped the mark.")
-        return start, next(end for end in range(start, len(ids) + 1) if MARK in decode(ids[start:end]))
+        indices = range(len(piece) + 1)
+        start = bisect.bisect(indices, False, key=lambda index: MARK not in decode(piece[index:])) - 1
+        end = next(index for index in indices[start:] if MARK in decode(piece[start:index]))
+        return offset + start, offset + end

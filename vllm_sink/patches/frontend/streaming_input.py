@@ -7,10 +7,11 @@ Retired by: per-request arguments that last for a whole session.
 from collections.abc import Callable
 from typing import Any
 
+from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_sink.frontend.admission import Admission
-from vllm_sink.frontend.sessions import keep_first_pin
+from vllm_sink.frontend.sessions import closing_params, keep_first_pin
 from vllm_sink.patches import wrap
 
 
@@ -21,6 +22,6 @@ def install() -> None:
 async def _freeze_pin(
     original: Callable[..., Any], self: AsyncLLM, request_id: str, chunks: Any, params: Any, *args: Any
 ) -> Any:
-    if admission := Admission.of(self.renderer):
-        chunks = keep_first_pin(admission, chunks, params)
+    if isinstance(params, SamplingParams) and (admission := Admission.of(self.renderer)):
+        chunks, params = keep_first_pin(admission, chunks, params), closing_params(params)
     return await original(self, request_id, chunks, params, *args)
