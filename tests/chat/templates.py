@@ -1,0 +1,54 @@
+"""Small chat templates with the habits of real ones."""
+
+
+def _turn(role, content):
+    return "<|im_start|>" + role + "\n" + content + "<|im_end|>\n"
+
+
+_BODY = (
+    "{{ message.content or '' }}{% for call in message.tool_calls or [] %}"
+    "{{ call.function.arguments | tojson }}{% endfor %}"
+)
+_ANSWER = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+_LAST_USER = (
+    "{% set seen = namespace(last_user=0) %}{% for message in messages %}"
+    "{% if message.role == 'user' %}{% set seen.last_user = loop.index0 %}{% endif %}{% endfor %}"
+)
+
+
+def _messages(before_body="", which="messages"):
+    turn = _turn("{{ message.role }}", before_body + _BODY)
+    return "{% for message in " + which + " %}" + turn + "{% endfor %}" + _ANSWER
+
+
+# Llama 3.1
+TOOLS_IN_FIRST_USER_MESSAGE = _messages(
+    "{% if tools and loop.index0 == 1 %}{{ tools | tojson }}\n{% endif %}"
+)
+
+# Mistral-Nemo
+SYSTEM_AT_LAST_USER_MESSAGE = _LAST_USER + _messages(
+    "{% if loop.index == seen.last_user %}{{ messages[0].content }}\n{% endif %}", which="messages[1:]"
+)
+
+# Llama 3.2 and gpt-oss print the day. Microseconds make every rendering fall across a midnight.
+DATED = _turn("system", "Today is {{ strftime_now('%d %b %Y %H:%M:%S.%f') }}") + _messages()
+
+# Qwen3 and DeepSeek: reasoning stays only in the tool loop under way.
+REASONING_OF_LAST_LOOP = _LAST_USER + _messages(
+    "{% if message.reasoning and loop.index0 > seen.last_user %}<think>{{ message.reasoning }}</think>"
+    "{% endif %}"
+)
+
+# Gemma: there is no system role, and turns must alternate.
+SYSTEM_IN_FIRST_USER_MESSAGE = _messages(
+    "{% if (message.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Alternate') }}{% endif %}"
+    "{% if loop.first %}{{ messages[0].content }}\n\n{% endif %}",
+    which="messages[1:]",
+)
+
+# Task models that accept one form of message and nothing else.
+QUESTIONS_ONLY = _messages(
+    "{% if message.role == 'user' and message.content[-1] not in '.?' %}"
+    "{{ raise_exception('No') }}{% endif %}"
+)
