@@ -5,7 +5,7 @@ PREFIX = "vllm_sink_"
 
 COUNTERS = {
     "evicted_blocks": "KV blocks that left a stream's window and went back to the pool.",
-    "evicted_tokens": "Tokens that left a stream's window.",
+    "evicted_tokens": "Tokens in the evicted blocks; not those that a prefix hit or the horizon passed over.",
     "computed_prompt_tokens": "Tokens run through the model at admission or again after a preemption.",
     "skipped_prompt_tokens": "Prompt tokens that the horizon jumped over.",
 }
@@ -14,7 +14,7 @@ GAUGES = {
     "pinned_blocks": "KV blocks that hold pinned tokens.",
     "window_blocks": "KV blocks that hold windows.",
     "free_blocks": "KV blocks that no stream holds, cached prefixes included.",
-    "evicting_streams": "Running streams that are longer than their pin plus the window.",
+    "evicting_streams": "Running streams that have lost at least one block.",
     "saved_bytes": "KV memory that full attention would need on top for the running streams, on one worker.",
 }
 

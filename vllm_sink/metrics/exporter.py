@@ -1,20 +1,28 @@
 """Exports the scheduler's reports wherever vLLM exports its own metrics: Prometheus or Ray."""
 
 import functools
-from dataclasses import asdict, fields
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import asdict, fields, replace
 from typing import Any
 
+from prometheus_client import Gauge
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import AggregateStatLoggerBase, PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
+from vllm_sink.engine.capacity import pin_ceiling
 from vllm_sink.metrics import catalog
 from vllm_sink.metrics.refusals import export_refusals
 from vllm_sink.metrics.stats import SinkStats
-from vllm_sink.metrics.transport import detach
+from vllm_sink.metrics.transport import Report, detach
 from vllm_sink.policy import SinkPolicy
 
 _LABELS = ["model_name", "engine"]
+# Ray drops a gauge that was not set for two of its export intervals, which are at least a second long.
+_RAY_REFRESH_SECONDS = 1
 
 
 class _Families:
@@ -44,24 +52,39 @@ def _families_of(stock: type) -> _Families:
     return _Families(stock)
 
 
+def _timed_setter(gauge: Any) -> Callable[[float, float], None]:
+    """Sets a value as of a time. Otherwise a busy API server could overwrite another's newer report."""
+    if isinstance(gauge, Gauge):
+        return gauge._value.set
+    return lambda value, _: gauge.set(value)
+
+
 class _EngineSeries:
     """One engine's series, with their labels bound once."""
 
-    def __init__(self, families: _Families, labels: list[Any]) -> None:
-        self.counters, self.gauges, self.histograms = (
+    def __init__(self, families: _Families, labels: list[Any], settings: list[str]) -> None:
+        self.info = families.info.labels(*labels, *settings)
+        self._counters, gauges, self._histograms = (
             [(field, family.labels(*labels)) for field, family in kind.items()]
             for kind in (families.counters, families.gauges, families.histograms)
         )
+        self._gauge_setters = [(field, _timed_setter(gauge)) for field, gauge in gauges]
+        self._latest = Report(0, SinkStats())
 
-    def record(self, stats: SinkStats) -> None:
-        for field, counter in self.counters:
-            if amount := getattr(stats, field):
+    def record(self, report: Report) -> None:
+        self._latest = report
+        self.set_gauges()
+        for field, counter in self._counters:
+            if amount := getattr(report.stats, field):
                 counter.inc(amount)
-        for field, gauge in self.gauges:
-            gauge.set(getattr(stats, field))
-        for field, histogram in self.histograms:
-            for value in getattr(stats, field):
+        for field, histogram in self._histograms:
+            for value in getattr(report.stats, field):
                 histogram.observe(value)
+
+    def set_gauges(self) -> None:
+        made_at, stats = self._latest
+        for field, set_gauge in self._gauge_setters:
+            set_gauge(getattr(stats, field), made_at)
 
 
 class SinkStatLogger(AggregateStatLoggerBase):
@@ -70,10 +93,12 @@ class SinkStatLogger(AggregateStatLoggerBase):
     def __init__(self, vllm_config: VllmConfig, policy: SinkPolicy, stock: PrometheusStatLogger) -> None:
         families = _families_of(stock.__class__)
         labels = stock.per_engine_labelvalues
-        settings = [_label_value(value) for value in asdict(policy).values()]
-        self._engines = {index: _EngineSeries(families, values) for index, values in labels.items()}
-        self._infos = [families.info.labels(*values, *settings) for values in labels.values()]
+        in_force = replace(policy, max_sink_tokens=pin_ceiling(vllm_config))
+        settings = [_label_value(value) for value in asdict(in_force).values()]
+        self.engines = {index: _EngineSeries(families, values, settings) for index, values in labels.items()}
         export_refusals(vllm_config.model_config.served_model_name, families.refusals)
+        if stock._gauge_cls is not Gauge:
+            threading.Thread(target=_keep_gauges_alive, args=[weakref.ref(self)], daemon=True).start()
 
     def record(
         self,
@@ -82,12 +107,22 @@ class SinkStatLogger(AggregateStatLoggerBase):
         mm_cache_stats: object = None,
         engine_idx: int = 0,
     ) -> None:
-        if stats := detach(scheduler_stats):
-            self._engines[engine_idx].record(stats)
+        if report := detach(scheduler_stats):
+            self.engines[engine_idx].record(report)
 
     def log_engine_initialized(self) -> None:
-        for info in self._infos:
-            info.set(1)
+        for engine in self.engines.values():
+            engine.info.set(1)
+
+
+def _keep_gauges_alive(reference: weakref.ref[SinkStatLogger]) -> None:
+    """An idle engine sends no reports, and would vanish from Ray's metrics."""
+    while logger := reference():
+        for engine in logger.engines.values():
+            engine.info.set(1)
+            engine.set_gauges()
+        del logger
+        time.sleep(_RAY_REFRESH_SECONDS)
 
 
 def _label_value(setting: object) -> str:

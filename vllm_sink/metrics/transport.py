@@ -4,7 +4,8 @@ vLLM decodes that class by its declared fields and has none for plugins. The pol
 so theirs is free; the exporter empties it again before any stock logger looks.
 """
 
-from typing import TYPE_CHECKING
+import time
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm_sink.metrics.stats import SinkStats
 
@@ -14,15 +15,20 @@ if TYPE_CHECKING:
 _KEY = "vllm_sink"
 
 
+class Report(NamedTuple):
+    made_at: float
+    stats: SinkStats
+
+
 def attach(scheduler_stats: "SchedulerStats", sink_stats: SinkStats) -> None:
     """Another thread serialises the report later, so the caller must not reuse its lists."""
-    scheduler_stats.kv_connector_stats = {_KEY: tuple(vars(sink_stats).values())}
+    scheduler_stats.kv_connector_stats = {_KEY: (time.time(), *vars(sink_stats).values())}
 
 
-def detach(scheduler_stats: "SchedulerStats | None") -> SinkStats | None:
+def detach(scheduler_stats: "SchedulerStats | None") -> Report | None:
     """Take the report out. Stats that the scheduler did not make carry none."""
     if scheduler_stats is None or not scheduler_stats.kv_connector_stats:
         return None
-    values = scheduler_stats.kv_connector_stats[_KEY]
+    made_at, *values = scheduler_stats.kv_connector_stats[_KEY]
     scheduler_stats.kv_connector_stats = None
-    return SinkStats(*values)
+    return Report(made_at, SinkStats(*values))
