@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -48,11 +47,6 @@ def running(command, log, env=None):
         raise
     finally:
         stop_group(process.pid, wait)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def eventually(condition, process=None, seconds=300):
