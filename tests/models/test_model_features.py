@@ -38,7 +38,7 @@ def send_an_image(llm):
 
 def test_an_mrope_model_rejects_images(hybrid):
     assert "on text only" in hybrid.log
-    with pytest.raises(EngineError, match=r"multimodal|image"):
+    with pytest.raises(EngineError, match="not available for text-only models"):
         hybrid.call(send_an_image)
 
 
@@ -101,3 +101,15 @@ def test_a_hybrid_starts_with_its_own_draft_layer(tmp_path):
 def rotated_pairs_by_layer(worker):
     layers = worker.vllm_config.compilation_config.static_forward_context.values()
     return [len(layer.impl.pinned.rotation.turns) for layer in layers if hasattr(layer, "impl")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "parallelism"), [("gemma3", "pipeline_parallel_size"), ("mixtral", "tensor_parallel_size")]
+)
+def test_each_rank_learns_its_own_layers(family, parallelism, tmp_path):
+    """One Gemma stage has only a local layer, and the other no embedding. Mixtral's experts are sharded."""
+    model = save_model(tmp_path, *SERVED[family])
+    with Engine(model, POLICY, **{parallelism: 2}) as engine:
+        (result,) = engine.generate([random_tokens(200)], prompt_logprobs=0, max_tokens=2)
+    assert_exact(model, result, SINKS, WINDOW)
