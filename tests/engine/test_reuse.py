@@ -124,3 +124,33 @@ def test_blocks_held_stay_flat_and_evictions_are_counted():
     assert simulation.pool.get_num_free_blocks() == 399
     evicted_tokens = simulation.scheduler.take_sink_stats().evicted_tokens
     assert 0 <= request.num_tokens - SINKS - WINDOW - evicted_tokens <= BLOCK + 2
+
+
+@pytest.mark.parametrize("local_window", [None, 24])
+def test_blocks_computed_without_their_context_are_never_cached(local_window):
+    simulation = simulate(local_window=local_window)
+    request, worker, num_checked = simulation.add(random_tokens(5000)), simulation.worker, 0
+    while not request.is_finished():
+        simulation.step()
+        for block in simulation.pool.blocks:
+            if block.block_hash is not None:
+                (_, group, _), depth = worker.slots[block.block_id * BLOCK]
+                assert depth > worker.num_layers - len(worker.windows) + group
+                num_checked += 1
+    assert num_checked > MARGIN // BLOCK
+
+
+def test_a_chunk_that_a_priority_preemption_cancels_is_not_cached():
+    options = {"scheduling_policy": "priority", "async_scheduling": False, "long_prefill_token_threshold": 32}
+    simulation = simulate(**options)
+    victim = simulation.add(random_tokens(380), priority=1)
+    simulation.step()
+    simulation.add(random_tokens(BLOCK, seed=1), max_tokens=2, priority=0)
+    simulation.step()
+    # The victim recycles just enough for its next chunk; the urgent request behind it then needs a block.
+    taken = simulation.pool.get_new_blocks(simulation.pool.get_num_free_blocks())
+    num_written = victim.num_computed_tokens
+    assert simulation.step().preempted_req_ids == {victim.request_id}
+    assert max(block.block_hash_num_tokens or 0 for block in simulation.pool.blocks) <= num_written
+    simulation.pool.free_blocks(taken)
+    simulation.finish()
