@@ -15,7 +15,6 @@ ENGINE_OPTIONS = {
     # LongRoPE models default to their short length.
     "phi3": {"max_model_len": TRAINED},
     "phi4-mini": {"max_model_len": TRAINED},
-    "gemma4": {"attention_backend": "FLASH_ATTN"},
     # Stock vLLM gives this model's local layers one token more than Hugging Face does.
     "cohere2": {"hf_overrides": {"sliding_window": 11}},
 }

@@ -1,10 +1,10 @@
 """Applies the policy to an engine config that vLLM has built for the model's own length."""
 
 from vllm.config import VllmConfig
-from vllm.platforms import current_platform
+from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_sink.engine.compatibility import VERSION_KEY, check_engine, plugin_version
+from vllm_sink.engine.compatibility import VERSION_KEY, check_device, check_engine, plugin_version
 from vllm_sink.engine.model_support import trained_length
 from vllm_sink.policy import PolicyError, Settings
 
@@ -12,6 +12,13 @@ SINK_WORKERS = {
     "vllm.v1.worker.gpu_worker.Worker": "vllm_sink.engine.worker.SinkWorker",
     "vllm_sink.cpu.worker.TorchCpuWorker": "vllm_sink.cpu.worker.SinkCpuWorker",
 }
+
+
+def prepare_arguments(engine_args: EngineArgs) -> None:
+    """Before vLLM builds the config, where some models would choose another attention backend."""
+    check_device()
+    if engine_args.attention_backend is None and engine_args.attention_config.backend is None:
+        engine_args.attention_backend = AttentionBackendEnum.FLASH_ATTN
 
 
 def apply_policy(config: VllmConfig, settings: Settings) -> None:
@@ -41,8 +48,6 @@ def _choose_classes(config: VllmConfig) -> None:
     parallel.worker_cls = SINK_WORKERS[parallel.worker_cls]
     name = "AsyncSinkScheduler" if scheduler.async_scheduling else "SinkScheduler"
     scheduler.scheduler_cls = f"vllm_sink.engine.scheduler.{name}"
-    if current_platform.is_cuda():
-        config.attention_config.backend = AttentionBackendEnum.FLASH_ATTN
 
 
 def _raise_length_limit(config: VllmConfig, stream_limit: int) -> None:

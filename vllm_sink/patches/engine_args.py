@@ -66,10 +66,9 @@ def _apply_policy(original: Callable[..., Any], engine_args: Any, *args: Any, **
     settings = _read_settings(engine_args)
     if settings is None:
         return original(engine_args, *args, **kwargs)
-    from vllm_sink.engine.compatibility import check_device
-    from vllm_sink.engine.configure import apply_policy
+    from vllm_sink.engine.configure import apply_policy, prepare_arguments
 
-    check_device()
+    prepare_arguments(engine_args)
     vllm_config = original(engine_args, *args, **kwargs)
     apply_policy(vllm_config, settings)
     return vllm_config
