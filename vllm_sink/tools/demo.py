@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SINK_TOKENS, WINDOW, BLOCK_SIZE = 16, 112, 16
+CPU_TOKENS, GPU_TOKENS = 480, 4000
 TOKENS_PER_READING = 8
 BAR_WIDTH = 40
 OPENING = (
@@ -69,7 +70,10 @@ class Stream:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default=MODEL, help=f"default: {MODEL}")
     parser.add_argument(
-        "--tokens", type=arguments.positive, default=480, metavar="N", help="tokens to write (default: 480)"
+        "--tokens",
+        type=arguments.positive,
+        metavar="N",
+        help=f"tokens to write (default: {GPU_TOKENS} on a GPU, else {CPU_TOKENS})",
     )
     arguments.add_vllm_flags(parser)
 
@@ -79,13 +83,15 @@ def run(args: argparse.Namespace) -> None:
 
     from vllm_sink.tools.server import failure_in, serve
 
-    flags = [*arguments.sink_flags(SINK_TOKENS, WINDOW), "--block-size", str(BLOCK_SIZE), *args.vllm_flags]
+    flags = [*arguments.sink_flags(SINK_TOKENS, WINDOW), "--block-size", str(BLOCK_SIZE)]
+    # One stream needs few CUDA graphs, which shortens start-up.
+    flags += ["--max-num-seqs", "1", *args.vllm_flags]
     say(" ".join(["$ vllm serve", args.model, *flags]))
     note(f"Starting {'on the GPU' if has_gpu() else 'in CPU mode'}. The first run downloads the model.")
     with status_console.status("Waiting for the server") as waiting, serve(args.model, *flags) as server:
         waiting.stop()
         try:
-            stream = _show(server, args.tokens)
+            stream = _show(server, args.tokens or (GPU_TOKENS if has_gpu() else CPU_TOKENS))
         except httpx.HTTPError as error:
             raise UserError(f"The server failed: {failure_in(server.log())}") from error
     say(
@@ -157,6 +163,6 @@ def _story(pieces: list[str]) -> Text:
     """What the model sees now, on one flowing line, so that the picture keeps its height."""
     pieces = [piece.replace("\n", " ") for piece in pieces]
     window_start = max(SINK_TOKENS, len(pieces) - WINDOW)
-    gap = f" [... {window_start - SINK_TOKENS:,} tokens forgotten ...] " if window_start > SINK_TOKENS else ""
+    gap = " [... forgotten ...] " if window_start > SINK_TOKENS else ""
     head, window = "".join(pieces[:SINK_TOKENS]), "".join(pieces[window_start:])
     return Text.assemble((head, "green"), (gap, "dim"), (window, "cyan"))

@@ -35,7 +35,7 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
         table.add_column(column, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
-    console.print(title, style="bold")
+    console.print(title, style="bold", soft_wrap=True)
     console.print(table, "")
 
 

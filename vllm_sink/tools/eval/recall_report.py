@@ -2,6 +2,7 @@
 
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
@@ -23,15 +24,19 @@ def print_tables(result: Recall) -> None:
 
 
 def draw(result: Recall, path: Path) -> None:
-    with figure(path, 8, 3.6) as drawing:
-        axes = drawing.subplots()
-        for series, style in zip(result.series, cycle(["o-", "s--", "^:"])):
-            distances = [point.distance for point in series.points]
-            axes.plot(distances, [point.probability for point in series.points], style, label=series.name)
-        axes.axvspan(0, result.window, color="0.93", label="the window")
-        axes.set_title(f"{Path(result.model).name}, window of {result.window:,} tokens")
-        axes.set(xlabel="tokens from the fact to the answer", ylabel="probability of the right code")
-        axes.set(xlim=(0, None), ylim=(-0.04, 1.04))
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    with figure(path, 10, 3.6) as drawing:
+        recalled, probability = drawing.subplots(1, 2, sharey=True)
+        _draw_panel(recalled, result, "recalled", "Facts recalled")
         drawing.legend(loc="outside lower center", ncols=4)
+        _draw_panel(probability, result, "probability", "Probability of the right code")
+        drawing.suptitle(f"{Path(result.model).name}, window of {result.window:,} tokens")
+
+
+def _draw_panel(axes: Any, result: Recall, measure: str, title: str) -> None:
+    for series, style in zip(result.series, cycle(["o-", "s--", "^:"])):
+        distances = [point.distance for point in series.points]
+        axes.plot(distances, [getattr(point, measure) for point in series.points], style, label=series.name)
+    axes.axvspan(0, result.window, color="0.93", label="the window")
+    axes.set(title=title, xlabel="tokens from the fact to the answer", xlim=(0, None), ylim=(-0.04, 1.04))
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
