@@ -48,10 +48,10 @@ def _main(argv, folder, constants):
     sys.exit(main(argv))
 
 
-def run_command(*argv, constants=None):
+def run_command(*argv, constants=None, env=None):
     """`constants` replaces module constants, by their names below `vllm_sink.tools`."""
     with tempfile.TemporaryDirectory() as folder:
-        env = {"HF_HUB_OFFLINE": "1", "COLUMNS": "120"}
+        env = {"HF_HUB_OFFLINE": "1", "COLUMNS": "120", **(env or {})}
         child = Child(_main, list(map(str, argv)), folder, constants or {}, env=env)
         try:
             child.process.join(TIMEOUT_SECONDS)

@@ -83,7 +83,9 @@ def test_segments_cover_local_layers_that_see_beyond_the_window(tmp_path):
     model = tiny_model("gemma2", head_dim=16, sliding_window=48, tie_word_embeddings=True)
     flags = ["--text", write_story(tmp_path), "--cache", CACHE, "--sinks", 0, "--span", 1, "--json"]
     flags += ["--no-full-attention", "--recompute-windows", 0, *EXACT_AND_SMALL]
-    (policy,) = run_command("eval", model, *flags, constants=SHORT_SEGMENTS).json()["policies"]
+    # The start method that vLLM falls back on where CUDA is initialised.
+    env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    (policy,) = run_command("eval", model, *flags, constants=SHORT_SEGMENTS, env=env).json()["policies"]
     assert np.log(policy["by_span"]) == pytest.approx(oracle_losses(model, TOKENS, 0, CACHE), abs=2e-4)
 
 
@@ -114,7 +116,7 @@ def test_recomputed_windows_keep_the_opening_token_and_never_overlap():
         (["--cache", 128, "--max-tokens", 256, "--", "--max-model-len", 64], "more than the 64 tokens"),
         (["--cache", 16, "--", "--no-such-flag"], "--no-such-flag"),
         (["--cache", 16, "--", "--kv-window", 8], "sets the policy's flags itself"),
-        (["--cache", 16, "--", "--kv-cache-memory-bytes", 20_000], "One stream needs"),
+        (["--cache", 16, "--", "--kv-cache-memory-bytes", 20_000], "engine stopped: To serve at least one"),
     ],
 )
 def test_a_mistake_gets_one_line(model, tmp_path, flags, cause):

@@ -1,9 +1,12 @@
+import json
 import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import run_command
+from safetensors.numpy import save_file
 from support.engine import Engine
 from support.oracle import load_model
 from support.tiny import tiny_model
@@ -51,6 +54,20 @@ def test_the_config_alone_gives_weights_pool_and_full_attention(tmp_path):
     assert full["stream_bytes"] == 512 * token_bytes
     assert full["streams"] == (result["pool_bytes"] - 64 * token_bytes) // full["stream_bytes"]
     assert windowed["streams"] > full["streams"]
+
+
+def test_quantized_weights_are_sized_from_their_files(tmp_path):
+    config = json.loads(Path(tiny_model(), "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "Add --weights" in plan(tmp_path).refusal()
+    save_file({"weight": np.zeros(12_345, np.int8)}, tmp_path / "model.safetensors")
+    assert plan(tmp_path, "--json").json()["weight_bytes"] == 12_345
+
+
+def test_default_windows_fit_a_model_whose_layers_all_slide():
+    model = tiny_model("mistral", sliding_window=4096, max_position_embeddings=32768)
+    assert [row["window"] for row in plan(model, "--json").json()["rows"]] == [None, 1008, 4080]
 
 
 def test_a_row_that_would_not_start_says_so():

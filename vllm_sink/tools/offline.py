@@ -5,14 +5,14 @@ engine lives in a forked child, which starts in seconds and gives all GPU memory
 """
 
 import logging
-import multiprocessing
 import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -78,8 +78,8 @@ class Scorer:
 
     def score(self, label: str, flags: Sequence[str], prompts: Sequence[Prompt]) -> Iterator[Scores]:
         """Start an engine with these flags as well, and yield each prompt's scores under a progress bar."""
-        arguments = engine_arguments(self.model, self.flags, flags)
-        with _engine_process(arguments, prompts) as connection, progress_bars() as bars:
+        configure = partial(engine_arguments, self.model, self.flags, flags)
+        with _engine_process(configure, prompts) as connection, progress_bars() as bars:
             bar = bars.add_task(f"{label:<24}", total=sum(map(len, prompts)))
             for _ in prompts:
                 while isinstance(message := connection.recv(), int):
@@ -90,11 +90,14 @@ class Scorer:
 
 
 @contextmanager
-def _engine_process(arguments: Any, prompts: Sequence[Prompt]) -> Iterator[Connection]:
-    context = multiprocessing.get_context("fork")
+def _engine_process(configure: Callable[[], Any], prompts: Sequence[Prompt]) -> Iterator[Connection]:
+    from vllm.utils.system_utils import get_mp_context
+
+    # Fork, unless reading the model's config has initialised CUDA.
+    context = get_mp_context()
     receiver, sender = context.Pipe(duplex=False)
     with receiver, tempfile.NamedTemporaryFile(prefix="vllm-sink-", suffix=".log") as log:
-        process = context.Process(target=_run_engine, args=(arguments, prompts, sender, log.fileno()))
+        process = context.Process(target=_run_engine, args=(configure, prompts, sender, log.name))
         with sender:
             process.start()
         assert process.pid is not None
@@ -110,15 +113,18 @@ def _engine_process(arguments: Any, prompts: Sequence[Prompt]) -> Iterator[Conne
             stop_group(process.pid, process.join)
 
 
-def _run_engine(arguments: Any, prompts: Sequence[Prompt], sender: Connection, log: int) -> None:
+def _run_engine(
+    configure: Callable[[], Any], prompts: Sequence[Prompt], sender: Connection, log: str
+) -> None:
     """Sends None once it has started, a count of tokens after each step, and each prompt's scores."""
-    from vllm import LLMEngine
-
     lead_group()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for descriptor in (1, 2):
-        os.dup2(log, descriptor)
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    arguments = configure()
+    from vllm import LLMEngine
+
     logging.disable(logging.NOTSET)
     engine = LLMEngine.from_engine_args(arguments)
     sender.send(None)

@@ -48,9 +48,10 @@ def measure(args: argparse.Namespace) -> list[Run]:
             f"{args.text} is too short: it has {len(tokens)} tokens, and a --cache of {cache} needs {needed}."
         )
     sink_counts = {0, *(args.sinks or [count for count in DEFAULT_SINKS if count <= cache // 2])}
-    runs = [stream(scorer, tokens, count, cache - count) for count in sorted(sink_counts)]
     num_windows = DEFAULT_RECOMPUTED_WINDOWS if args.recompute_windows is None else args.recompute_windows
-    return runs + references(scorer, tokens, cache, num_windows, full=not args.no_full_attention)
+    # First, because full attention is the likeliest not to fit.
+    measured = references(scorer, tokens, cache, num_windows, full=not args.no_full_attention)
+    return [stream(scorer, tokens, count, cache - count) for count in sorted(sink_counts)] + measured
 
 
 def stream(scorer: Scorer, tokens: np.ndarray, sink_tokens: int, window: int) -> Run:

@@ -52,7 +52,8 @@ def make_plan(args: argparse.Namespace) -> Plan:
     from vllm_sink.tools.plan import pool, weights
 
     context = full.model_config.max_model_len
-    windows = sorted(set(args.windows or default_windows(args.pin, context)))
+    largest_cache = min(context, full.cache_config.sliding_window or context)
+    windows = sorted(set(args.windows or default_windows(args.pin, largest_cache)))
     configs = [
         _engine_config(args.model, engine_arguments(args.model, flags, sink_flags(args.pin, window)))
         for window in windows
@@ -76,10 +77,11 @@ def make_plan(args: argparse.Namespace) -> Plan:
     return Plan(args.model, args.pin, weight_bytes, pool_bytes, rows)
 
 
-def default_windows(pin: int, context: int) -> list[int]:
+def default_windows(pin: int, largest_cache: int) -> list[int]:
     """Round caches for the default pin. By default no request may pin more than the window."""
     windows = [cache - Settings.sink_tokens for cache in DEFAULT_CACHES]
-    return [window for window in windows if pin <= window < context - pin] or [max(1, (context - pin) // 2)]
+    room = largest_cache - pin
+    return [window for window in windows if pin <= window <= room] or [max(1, room // 2)]
 
 
 def _engine_config(model: str, arguments: Any) -> Any:
