@@ -15,12 +15,19 @@ def register() -> None:
     if engine_args.is_vllm_supported():
         from vllm_sink.patches import (
             capacity_messages,
+            draft_length,
             frontend_activation,
             pickled_arguments,
             prompt_hashing,
         )
 
-        for patch in (capacity_messages, frontend_activation, pickled_arguments, prompt_hashing):
+        for patch in (
+            capacity_messages,
+            draft_length,
+            frontend_activation,
+            pickled_arguments,
+            prompt_hashing,
+        ):
             patch.install()
 
 

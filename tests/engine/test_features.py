@@ -88,23 +88,37 @@ def test_a_draft_equal_to_the_target_is_always_accepted():
     assert accepted == drafted > 0
 
 
-def test_eagle_speculation(tmp_path):
-    model, draft = tiny_model(), tiny_model(seed=1, num_hidden_layers=1)
+def eagle(folder, **config):
+    draft = tiny_model(seed=1, num_hidden_layers=1, **config)
     weights = {
         name.removeprefix("model."): value for name, value in load_file(f"{draft}/model.safetensors").items()
     }
     weights = {name: value for name, value in weights.items() if name.startswith("layers.")}
     del weights["layers.0.input_layernorm.weight"]
     weights["fc.weight"] = torch.randn(DEFAULTS["hidden_size"], 2 * DEFAULTS["hidden_size"]) / 10
-    save_file(weights, tmp_path / "model.safetensors")
-    load_model(draft).config.save_pretrained(tmp_path)
-    with speculate(model, {"method": "eagle", "model": str(tmp_path)}) as engine:
+    save_file(weights, folder / "model.safetensors")
+    load_model(draft).config.save_pretrained(folder)
+    return {"method": "eagle", "model": str(folder)}
+
+
+def test_eagle_speculation(tmp_path):
+    model = tiny_model()
+    with speculate(model, eagle(tmp_path)) as engine:
         assert_all_exact(engine, model)
         (again,) = engine.generate(PROMPTS[1:2], pins=PINS[1:2], max_tokens=8)
         drafted, accepted = engine.call(draft_counts)
     assert accepted < drafted
     assert again.num_cached_tokens > 140
     assert_exact(model, again, PINS[1], WINDOW)
+
+
+@pytest.mark.slow
+def test_a_draft_with_yarn_does_not_shorten_streams(tmp_path):
+    """An engine core in its own process validates the config again."""
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 128}
+    model, speculation = tiny_model(), eagle(tmp_path, rope_parameters=yarn)
+    with speculate(model, speculation, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as engine:
+        assert_all_exact(engine, model)
 
 
 def test_lora_and_base_requests(tmp_path):
