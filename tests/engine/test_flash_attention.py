@@ -1,8 +1,11 @@
 """The GPU path on a CPU: vLLM's FlashAttention backend, our subclass and the interpreted sink kernel."""
 
+import sys
+from types import ModuleType
+
 import pytest
 from support.cpu_flash_attention import use_flash_attention
-from support.engine import Engine
+from support.engine import Engine, EngineError
 from support.exactness import assert_exact, assert_exact_with_fp8
 from support.inside import generate_with_poison
 from support.tiny import random_tokens, tiny_model
@@ -51,6 +54,24 @@ def test_soft_capping_beside_local_layers():
         assert engine.call(impl_names) == {"SinkFlashAttentionImpl", "FlashAttentionImpl"}
         (result,) = engine.generate([random_tokens(120)], max_tokens=5, prompt_logprobs=0)
     assert_exact(model, result, SINKS, WINDOW)
+
+
+def choose_backends_as_an_a100():
+    # vLLM's CUDA platform imports its kernels, which need a driver. Choosing a backend does not.
+    sys.modules["vllm._C_stable_libtorch"] = ModuleType("kernels")
+    from vllm.platforms.cuda import CudaPlatformBase
+    from vllm.platforms.interface import DeviceCapability
+
+    from vllm_sink.cpu.platform import TorchCpuPlatform
+
+    CudaPlatformBase.get_device_capability = lambda *args: DeviceCapability(8, 0)
+    TorchCpuPlatform.get_attn_backend_cls = CudaPlatformBase.get_attn_backend_cls
+
+
+def test_what_the_gpu_cannot_do_is_refused_with_the_way_out():
+    options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
+    with pytest.raises(EngineError, match=r"needs FlashAttention.*kv_cache_dtype not supported.*H100"):
+        Engine(tiny_model(), POLICY, setup=choose_backends_as_an_a100, **options).close()
 
 
 def set_kv_scales(llm, scale):

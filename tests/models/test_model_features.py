@@ -3,7 +3,7 @@
 import pytest
 import torch
 from families import QWEN3_5, QWEN_VISION, SERVED, save_model, with_vision
-from support.engine import Engine, EngineError, sampling_params
+from support.engine import Engine, EngineError, Remote, sampling_params
 from support.exactness import assert_exact
 from support.tiny import random_tokens
 
@@ -113,3 +113,18 @@ def test_each_rank_learns_its_own_layers(family, parallelism, tmp_path):
     with Engine(model, POLICY, **{parallelism: 2}) as engine:
         (result,) = engine.generate([random_tokens(200)], prompt_logprobs=0, max_tokens=2)
     assert_exact(model, result, SINKS, WINDOW)
+
+
+def is_prefix_lm(model, policy):
+    from vllm import EngineArgs
+
+    arguments = EngineArgs(str(model), additional_config={"kv_policy": policy})
+    return arguments.create_model_config().is_mm_prefix_lm
+
+
+def test_gemma3_without_images_needs_no_backend_that_attends_ahead(tmp_path):
+    """On a GPU, FlashAttention 2 and 3 refuse such models."""
+    model = save_model(tmp_path, *SERVED["gemma3-vision"])
+    with Remote() as child:
+        assert child.call(is_prefix_lm, model, {"name": "full"})
+        assert not child.call(is_prefix_lm, model, {"name": "sink", **POLICY})

@@ -1,6 +1,7 @@
 """Refuses, at start-up, every combination that the policy cannot serve exactly."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 
 from vllm import envs
@@ -90,6 +91,22 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
             f"{speculation.method} speculation at this stream limit, which its kernels cannot scan",
             f"Lower --kv-stream-limit to {MAX_SCANNED_TOKENS}",
         )
+
+
+@contextmanager
+def explaining_backend_refusals() -> Iterator[None]:
+    """Stock vLLM would turn to another backend, so its message blames a choice that the user did not make."""
+    try:
+        yield
+    except ValueError as error:
+        _, is_refusal, reasons = str(error).partition("is not valid for this configuration. Reason: ")
+        if not is_refusal:
+            raise
+        raise PolicyError(
+            f"--kv-policy sink needs FlashAttention, which cannot serve this set-up on this GPU: {reasons}. "
+            "It needs a 16-bit --dtype, and an H100, H200 or B200 for an fp8 KV cache or learned sink "
+            "logits. Change the flag or the GPU, or drop --kv-policy sink."
+        ) from None
 
 
 def check_kv_cache_groups(groups: list[KVCacheGroup], policy: SinkPolicy) -> None:

@@ -95,6 +95,8 @@ def _serve_text_only(model_config: ModelConfig) -> None:
         logger.warning("--kv-policy sink serves this model on text only: requests with media are rejected.")
         multimodal.language_model_only = True
         model_config.model_arch_config = model_config.get_model_arch_config()
+        # Cached while the model still took images; FlashAttention would refuse it.
+        vars(model_config).pop("is_mm_prefix_lm", None)
 
 
 def _drop_mrope(model_config: ModelConfig) -> None:

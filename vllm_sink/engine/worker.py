@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu_worker import Worker
 
 from vllm_sink.engine.block_tables import Pins
-from vllm_sink.engine.compatibility import check_versions
+from vllm_sink.engine.compatibility import check_versions, explaining_backend_refusals
 from vllm_sink.engine.convert import convert_model
 from vllm_sink.engine.flash_attention import SinkFlashAttentionImpl
 from vllm_sink.engine.model_runner import SinkModelRunner
@@ -28,7 +28,7 @@ class SinkWorker(Worker):
         check_versions(config)
         policy = SinkPolicy.of(config)
         assert policy is not None
-        with building_with_fixed_rope():
+        with building_with_fixed_rope(), explaining_backend_refusals():
             super().load_model(**kwargs)
 
         runner = self.model_runner
