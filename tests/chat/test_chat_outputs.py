@@ -1,4 +1,4 @@
-"""Field reports 9, 15, 17 and 18: what a response holds stays right across evictions."""
+"""What a response holds stays right across evictions."""
 
 import json
 import time

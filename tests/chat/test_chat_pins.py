@@ -61,7 +61,6 @@ def test_with_tools_the_task_is_pinned_too(server, route):
 
 
 def test_a_long_system_prompt_still_counts_after_ten_windows(server):
-    """Field report 10."""
     results = []
     for code in ("7431", "9028"):
         body = traced_chat(server, history(19, system=f"{'.' * 280} The pass code is {code}."), max_tokens=4)

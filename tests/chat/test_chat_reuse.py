@@ -1,4 +1,4 @@
-"""Field report 11: a turn computes only what is new."""
+"""A turn computes only what is new."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor

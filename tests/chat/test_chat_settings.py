@@ -64,7 +64,6 @@ def test_the_patches_leave_an_engine_without_the_policy_alone(monkeypatch):
 
 @pytest.mark.slow
 def test_a_trained_model_obeys_a_300_token_system_prompt_after_ten_windows():
-    """Field report 10."""
     window = 128
     rules = " ".join(f"Rule {number}: be polite and brief." for number in range(30))
     messages = [{"role": "system", "content": f"{rules} The pass code is 7431."}]

@@ -36,5 +36,4 @@ def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
 
     assert oracle_error(model, long, 0, WINDOW, rope_length=SINKS + WINDOW) > 100 * TOLERANCE
     if family != "cohere2":  # Its global layers have no RoPE.
-        # Field report 2.
         assert oracle_error(model, long, SINKS, WINDOW, rerotate=False) > 100 * TOLERANCE

@@ -29,7 +29,7 @@ def test_matches_the_oracle_millions_of_tokens_in(family, length, tmp_path):
 
 
 def test_longrope_follows_the_cache_and_not_the_stream(tmp_path):
-    """Field report 6: streams that cross the switch point at 32 tokens, alone and beside a longer one."""
+    """Streams that cross the switch point at 32 tokens, alone and beside a longer one."""
     model = save_model(tmp_path, *SERVED["phi3"])
     crossing, long = random_tokens(30), random_tokens(2 * TRAINED, seed=1)
     with Engine(model, {"sink_tokens": 4, "window": 28}) as engine:
@@ -43,7 +43,7 @@ def test_longrope_follows_the_cache_and_not_the_stream(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "stream_limit"), [("llama-dynamic", 2**22), ("mistral-dynamic", 200)])
 def test_dynamic_frequencies_ignore_the_stream_limit(family, stream_limit, tmp_path):
-    """Field report 7. The family matrix has the default limit; a cache that fits is not rescaled at all."""
+    """The family matrix has the default limit; a cache that fits is not rescaled at all."""
     model = save_model(tmp_path, *SERVED[family])
     with Engine(model, {"sink_tokens": 4, "window": 20, "stream_limit": stream_limit}) as engine:
         (result,) = engine.generate([random_tokens(150)], prompt_logprobs=0)

@@ -69,7 +69,6 @@ def scores(module, positions):
 @pytest.mark.parametrize("kind", NATIVE)
 @pytest.mark.parametrize("offset", [0, 2**20, 2**24 + 1, 2**30 - LENGTH])
 def test_native_scores_equal_stock_at_any_offset(kind, offset):
-    """Field report 4."""
     stock, exact = native(kind)
     torch.testing.assert_close(scores(exact, NEAR + offset), scores(stock, NEAR), atol=5e-5, rtol=0)
 
@@ -94,7 +93,6 @@ def test_frequencies_are_the_models_own_to_the_last_bit():
 
 
 def test_turning_back_does_not_apply_yarns_magnitude_again():
-    """Field report 5."""
     _, exact = native("yarn")
     assert exact.cos_sin.magnitude > 1.1
     keys = turn(exact, NEAR + 2**24)[1][:, None]
@@ -192,7 +190,7 @@ def test_transformers_outputs_keep_their_values_layout_and_dtype(family, layer_t
 
 @pytest.mark.parametrize("family", ["llama-dynamic", "phi3"])
 def test_transformers_frequencies_do_not_follow_the_batch(family):
-    """Field reports 6 and 7: stock modules rescale everything by the furthest position in the call."""
+    """Stock modules rescale everything by the furthest position in the call."""
     _, exact = transformers(family)
     compiled = torch.compile(exact, fullgraph=True, backend="aot_eager")
     alone = exact(torch.zeros(1), torch.tensor([[5]]))[0]

@@ -29,7 +29,6 @@ def test_float32_angles_would_fail():
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_channels_outside_the_rotation_keep_every_bit(interleaved):
-    """Field report 8."""
     heads = torch.randn(len(POSITIONS), 2, 80, generator=torch.Generator().manual_seed(0))
     turned = Rotation(turns_per_token(INV_FREQ), interleaved).apply(heads, torch.tensor(POSITIONS))
     assert torch.equal(turned[..., 32:], heads[..., 32:])
@@ -38,7 +37,7 @@ def test_channels_outside_the_rotation_keep_every_bit(interleaved):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
 def test_rounding_of_sink_scores_does_not_grow_with_evictions(dtype):
-    """Field report 3: a key is rounded once, and each query is turned back afresh."""
+    """A key is rounded once, and each query is turned back afresh."""
     rotation = Rotation(turns_per_token(INV_FREQ))
     query, key = torch.randn(2, 1, 4096, 32, generator=torch.Generator().manual_seed(0))
     exact = (rotation.apply(query, torch.tensor([127])) * key).sum(-1)

@@ -64,6 +64,7 @@ class GrowingStreamState(StreamState):
     _text_ahead: str | None = None
     _text_behind = _text_lag = ""
     _ids_ahead: list[int] | None = None
+    _ids_behind: list[int]
 
     def advance(self, delta_text: str, delta_token_ids: list[int]) -> tuple[str, list[int]]:
         return self._advance_text(delta_text), self._advance_ids(delta_token_ids)

@@ -13,7 +13,7 @@ def pack_long_list(token_ids: object) -> np.ndarray | None:
     """In half the time that `array` or NumPy take. None for anything but a long list of 32-bit integers."""
     if not isinstance(token_ids, list) or len(token_ids) < CHUNK:
         return None
-    packed = np.empty(len(token_ids), dtype=np.int32)
+    packed: np.ndarray = np.empty(len(token_ids), dtype=np.int32)
     try:
         for start in range(0, len(token_ids), CHUNK):
             chunk = token_ids[start : start + CHUNK]
@@ -33,6 +33,6 @@ def share_equal_ids(token_ids: Any) -> None:
     # JSON's true and false pack too, and must stay what they are.
     if any(isinstance(token_ids[index], bool) for index in np.flatnonzero(packed <= 1)):
         return
-    shared = np.arange(packed.max() + 1).astype(object)
+    shared: np.ndarray = np.arange(packed.max() + 1).astype(object)
     for start in range(0, len(packed), CHUNK):
         token_ids[start : start + CHUNK] = shared[packed[start : start + CHUNK]].tolist()

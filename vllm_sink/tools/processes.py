@@ -7,7 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
-CPU_MODE = "VLLM_SINK_CPU"
+from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, is_cpu_mode
+
 GRACE_SECONDS = 10
 _PR_SET_PDEATHSIG = 1
 
@@ -15,7 +16,7 @@ _PR_SET_PDEATHSIG = 1
 @cache
 def has_gpu() -> bool:
     """False also where the user asked for CPU mode."""
-    if os.environ.get(CPU_MODE) == "1":
+    if is_cpu_mode():
         return False
     import torch
 
@@ -25,7 +26,7 @@ def has_gpu() -> bool:
 def vllm_environment() -> dict[str, str]:
     """This process's environment, with CPU mode on if there is no GPU."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    return {**defaults, **os.environ, **({} if has_gpu() else {CPU_MODE: "1"})}
+    return {**defaults, **os.environ, **({} if has_gpu() else {CPU_MODE_VARIABLE: "1"})}
 
 
 def lead_group() -> None:

@@ -14,18 +14,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from vllm_sink.cpu.environment import CPU_MODE_VARIABLE
 from vllm_sink.tools import arguments, output
 from vllm_sink.tools.bench import report
 from vllm_sink.tools.errors import UserError
-from vllm_sink.tools.processes import CPU_MODE, has_gpu, vllm_environment
+from vllm_sink.tools.processes import has_gpu, vllm_environment
 
 GROUPS = {
     "serving": ("decode", "prefill", "capacity", "short", "pin", "chat", "cold"),
     "host": ("turn", "neighbours", "horizon", "huge", "limit", "output", "waiting", "scheduler"),
 }
 CACHE_STEP, MAX_SHRINK = 256, 64
-GPU_DEFAULTS = {"model": "llama-3-8b", "cache": 4096, "batches": (1, 16, 88)}
-CPU_DEFAULTS = {"model": "tiny", "cache": 256, "batches": (1, 4, 8)}
+GPU_DEFAULTS: dict[str, Any] = {"model": "llama-3-8b", "cache": 4096, "batches": (1, 16, 88)}
+CPU_DEFAULTS: dict[str, Any] = {"model": "tiny", "cache": 256, "batches": (1, 4, 8)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
     _check(args)
     groups = [group for group in GROUPS[args.suite] if group in (args.rows or GROUPS[args.suite])]
     if args.suite == "host":
-        os.environ[CPU_MODE] = "1"
+        os.environ[CPU_MODE_VARIABLE] = "1"
     os.environ.update(vllm_environment())
     # Parts of vLLM run in this process, and log and print.
     logging.disable(logging.WARNING)

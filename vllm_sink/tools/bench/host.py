@@ -1,6 +1,6 @@
 """What very long streams cost outside the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -18,7 +18,7 @@ def measure(groups: Sequence[str], shrink: int) -> list[Row]:
     rows: list[Row] = []
     with dummy_model("tiny") as model, ExitStack() as servers:
         requests = LongRequests(model, servers)
-        measures = {
+        measures: dict[str, tuple[Callable[[int], Iterator[Row]], int]] = {
             "turn": (requests.warm_turn, CHAT_TOKENS),
             "neighbours": (requests.short_beside_long, CHAT_TOKENS),
             "horizon": (requests.computed_tokens, CHAT_TOKENS),

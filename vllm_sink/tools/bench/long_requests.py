@@ -51,9 +51,9 @@ class LongRequests:
         with ThreadPoolExecutor(NEIGHBOURS) as clients:
             for turns in chats:
                 first_token_ms(server, turns[0])
-            for turns in list(zip(*chats, strict=True))[1:]:
+            for together in list(zip(*chats, strict=True))[1:]:
                 alone.append(median(first_token_ms(server, short) for _ in range(5)))
-                calls = [Call(server, turn) for turn in turns]
+                calls = [Call(server, turn) for turn in together]
                 answers = [clients.submit(call.milliseconds) for call in list(clients.map(Call.send, calls))]
                 times = [first_token_ms(server, short)]
                 while not all(answer.done() for answer in answers):

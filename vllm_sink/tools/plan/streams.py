@@ -5,12 +5,12 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_sink.cpu.environment import CPU_MODE_VARIABLE
 from vllm_sink.policy import Settings
 from vllm_sink.tools.arguments import sink_flags
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.loading import loading
 from vllm_sink.tools.offline import engine_arguments
-from vllm_sink.tools.processes import CPU_MODE
 
 GIB = 2**30
 RESERVED_SHARE = 0.08
@@ -43,7 +43,7 @@ class Plan:
 
 def make_plan(args: argparse.Namespace) -> Plan:
     # The plan is for the GPU described, not for one that this machine may have.
-    os.environ[CPU_MODE] = "1"
+    os.environ[CPU_MODE_VARIABLE] = "1"
     step_tokens = next(tokens for memory, tokens in STEP_TOKENS.items() if args.gpu_memory >= memory)
     flags = [f"--max-num-batched-tokens={step_tokens}", *args.vllm_flags]
     stock = engine_arguments(args.model, flags)
