@@ -67,20 +67,29 @@ def destination(key: str) -> str:
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
+    """The flags are resolved while parsing: vLLM hands its arguments to processes without plugins loaded."""
     group = parser.add_argument_group("KVPolicyConfig", "Attention sinks, from the vllm-sink plugin.")
     for key, options in FLAGS.items():
         # Suppressed defaults leave no trace in vLLM's arguments or logs while the flags are unused.
         group.add_argument(flag_for(key), default=argparse.SUPPRESS, **options)
+    parse = parser.parse_known_args
+
+    def parse_and_resolve(*args: Any, **kwargs: Any) -> Any:
+        namespace, unknown = parse(*args, **kwargs)
+        _move_to_additional_config(namespace)
+        return namespace, unknown
+
+    parser.parse_known_args = parse_and_resolve  # type: ignore[method-assign]
 
 
-def merge_into(additional_config: Any, args: argparse.Namespace) -> Any:
-    """A copy of `additional_config` in which the flags that were given override their keys."""
-    given = {key: getattr(args, destination(key)) for key in FLAGS if hasattr(args, destination(key))}
+def _move_to_additional_config(args: argparse.Namespace) -> None:
+    """The flags that were given override their keys."""
+    given = {key: vars(args).pop(destination(key)) for key in FLAGS if destination(key) in args}
     if not given:
-        return additional_config
+        return
     if "full_layers" in given:
         given["full_layers"] = [layer for layers in given["full_layers"] for layer in layers]
-    settings = additional_config.get(SETTINGS_KEY, {})
+    settings = args.additional_config.get(SETTINGS_KEY, {})
     if not isinstance(settings, dict):
         raise PolicyError(f"additional_config's {SETTINGS_KEY} must be a mapping, not {settings!r}.")
-    return {**additional_config, SETTINGS_KEY: {**settings, **given}}
+    args.additional_config = {**args.additional_config, SETTINGS_KEY: {**settings, **given}}

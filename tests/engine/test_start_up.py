@@ -42,6 +42,14 @@ def test_flags_override_their_keys_in_additional_config():
     assert config.additional_config["other"] == 1
 
 
+def test_parsed_flags_need_no_plugin_to_be_read():
+    """Further API servers and data-parallel supervisors get the arguments before they load plugins."""
+    parser = FlexibleArgumentParser()
+    AsyncEngineArgs.add_cli_args(parser.add_subparsers().add_parser("run"))
+    args = parser.parse_args(["run", "--kv-policy", "sink", "--kv-window", "60"])
+    assert args.additional_config == {"kv_policy": {"name": "sink", "window": 60}}
+
+
 def test_one_dict_configures_two_engines():
     additional = {"kv_policy": {"name": "sink"}}
     for length in (100, 200):

@@ -184,6 +184,8 @@ def test_two_api_servers_report_each_of_two_engines(tmp_path):
     flags = [*FLAGS, "--max-num-seqs", 2, "--data-parallel-size", 2, "--api-server-count", 2]
     with serve(tiny_model(), *flags, env={"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}) as server:
         eventually(lambda: server.log.count("Application startup complete") == 2)
+        for _ in range(6):
+            assert get(f"{server.url}/v1/models").json()["data"][0]["kv_window"] == WINDOW
         with ThreadPoolExecutor(6) as pool:
             list(pool.map(lambda stream: send(*stream), streams))
         for rank in (0, 1):

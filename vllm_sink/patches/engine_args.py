@@ -28,12 +28,6 @@ def _add_flags(original: Callable[..., Any], parser: argparse.ArgumentParser) ->
     return original(parser)
 
 
-def _merge_flags(original: Callable[..., Any], cls: type, args: argparse.Namespace) -> Any:
-    engine_args = original(cls, args)
-    engine_args.additional_config = flags.merge_into(engine_args.additional_config, args)
-    return engine_args
-
-
 def _read_settings(engine_args: Any) -> Settings | None:
     """None with the policy off."""
     additional = engine_args.additional_config
@@ -77,6 +71,5 @@ def _apply_policy(original: Callable[..., Any], engine_args: Any, *args: Any, **
 def install() -> None:
     # The base method: `AsyncEngineArgs.add_cli_args` is already running when it loads plugins.
     wrap(EngineArgs, "add_cli_args", _add_flags)
-    wrap(EngineArgs, "from_cli_args", _merge_flags)
     wrap(EngineArgs, "create_model_config", _check_model)
     wrap(EngineArgs, "create_engine_config", _apply_policy)
