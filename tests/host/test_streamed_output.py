@@ -74,7 +74,7 @@ async def answer(front, route, body, tokens, seed):
                 ("qwen3", "qwen3_xml"),
                 ("deepseek_r1", "qwen3_xml"),
                 ("deepseek_v3", "xlam"),
-                ("olmo3", "olmo3"),
+                (None, "olmo3"),
                 ("granite", "granite4"),
                 ("step3", "longcat"),
                 ("ernie45", "ernie45"),

@@ -77,6 +77,8 @@ def local_ray(folder, pod_env, serve_config=None):
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        # Below `uv run`, Ray would install a new environment for its workers.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "RAY_metrics_report_interval_ms": "3000",
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": "test-token",
