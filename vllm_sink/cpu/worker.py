@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+import torch
+
 # First, because it replaces parts of torch that the GPU model runner binds on import.
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -15,6 +18,12 @@ class TorchCpuWorker(CPUWorker):
         for stand_ins in (operators, experts, delta_net):
             stand_ins.install()
         super().__init__(*args, **kwargs)
+
+    def init_device(self) -> None:
+        super().init_device()
+        # As wide as the stream limit. NumPy's zeros take memory only where they are written.
+        token_ids = self.model_runner.req_states.all_token_ids.gpu
+        token_ids.set_(torch.from_numpy(np.zeros(token_ids.shape, np.int32)))
 
 
 class SinkCpuWorker(SinkWorker, TorchCpuWorker):
