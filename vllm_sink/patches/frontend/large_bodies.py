@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from starlette.requests import Request
 
+from vllm_sink.frontend import right_of_way
 from vllm_sink.frontend.packed_ids import share_equal_ids
 from vllm_sink.patches import wrap
 
@@ -24,7 +25,12 @@ def install() -> None:
 
 
 async def _json(original: Callable[..., Any], self: Any) -> Any:
-    if not hasattr(self, "_json") and len(body := await self.body()) >= LARGE_BODY_BYTES:
+    if hasattr(self, "_json"):
+        return self._json
+    is_large = len(body := await self.body()) >= LARGE_BODY_BYTES
+    right_of_way.announce(is_long=is_large)
+    if is_large:
+        await right_of_way.give_way()
         # Starlette words the errors, and accepts some things that strict JSON does not.
         with suppress(ValueError, RecursionError):
             self._json = msgspec.json.decode(body)

@@ -65,7 +65,8 @@ def run(args: argparse.Namespace) -> None:
     _check(args)
     groups = [group for group in GROUPS[args.suite] if group in (args.rows or GROUPS[args.suite])]
     if args.suite == "host":
-        os.environ[CPU_MODE_VARIABLE] = "1"
+        # The model is tiny, and more threads would take cores from what is measured.
+        os.environ.update({CPU_MODE_VARIABLE: "1", "OMP_NUM_THREADS": "1"})
     os.environ.update(vllm_environment())
     # Parts of vLLM run in this process, and log and print.
     logging.disable(logging.WARNING)
