@@ -65,8 +65,10 @@ def run(args: argparse.Namespace) -> None:
     _check(args)
     groups = [group for group in GROUPS[args.suite] if group in (args.rows or GROUPS[args.suite])]
     if args.suite == "host":
-        # The model is tiny, and more threads would take cores from what is measured.
-        os.environ.update({CPU_MODE_VARIABLE: "1", "OMP_NUM_THREADS": "1"})
+        os.environ[CPU_MODE_VARIABLE] = "1"
+    if not has_gpu():
+        # More threads would contend with the API server and the client, and the figures would scatter.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.update(vllm_environment())
     # Parts of vLLM run in this process, and log and print.
     logging.disable(logging.WARNING)
