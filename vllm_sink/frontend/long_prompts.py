@@ -11,7 +11,8 @@ from vllm_sink.frontend.text_cuts import Cuts
 from vllm_sink.frontend.token_reuse import PieceTokenizer
 from vllm_sink.policy import SinkPolicy
 
-MIN_REUSED_CHARS = 8192
+# Low enough that a system prompt, which is tokenised once more to find its pin, is remembered.
+MIN_REUSED_CHARS = 256
 # Tokenising this much from nothing takes about a fifth of a second.
 MIN_OWN_THREAD_CHARS = 2**18
 MIN_REMEMBERED_TOKENS = 2**24
