@@ -22,7 +22,7 @@ from vllm_sink.tools.processes import has_gpu, vllm_environment
 
 GROUPS = {
     "serving": ("decode", "prefill", "capacity", "short", "pin", "chat", "cold"),
-    "host": ("turn", "neighbours", "horizon", "huge", "limit", "output", "waiting", "scheduler"),
+    "host": ("turn", "neighbours", "horizon", "huge", "limit", "output", "waiting", "scheduler", "routes"),
 }
 CACHE_STEP, MAX_SHRINK = 256, 64
 GPU_DEFAULTS: dict[str, Any] = {"model": "llama-3-8b", "cache": 4096, "batches": (1, 16, 88)}

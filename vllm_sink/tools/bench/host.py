@@ -1,10 +1,10 @@
-"""What very long streams cost outside the model."""
+"""What the policy and very long streams cost outside the model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from vllm_sink.tools.bench import output_cost, scheduling
+from vllm_sink.tools.bench import output_cost, routes, scheduling
 from vllm_sink.tools.bench.dummy import dummy_model
 from vllm_sink.tools.bench.long_requests import LongRequests
 from vllm_sink.tools.bench.report import Row
@@ -27,6 +27,7 @@ def measure(groups: Sequence[str], shrink: int) -> list[Row]:
             "output": (partial(output_cost.late_token, model), 2**22),
             "waiting": (partial(scheduling.waiting_request, model), 2**20),
             "scheduler": (partial(scheduling.many_streams, model), 256),
+            "routes": (partial(routes.short_requests, model), 256),
         }
         for group in groups:
             note(f"Measuring {group}")
