@@ -6,6 +6,7 @@ enough and nothing needs restoring. An interpreter that kept its own language ob
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from triton.runtime import interpreter
@@ -22,3 +23,6 @@ def _patch_once(original: Callable[..., Any], kernel: Callable[..., Any]) -> Any
 @functools.cache
 def install() -> None:
     wrap(interpreter, "_patch_lang", _patch_once)
+    # Its overflow checks cost several operations for each integer one, and are never asserted.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)

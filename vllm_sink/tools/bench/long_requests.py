@@ -99,7 +99,7 @@ class LongRequests:
         yield Row(
             f"KV blocks held, {name}",
             blocks,
-            f"of {tokens_text(8 * CACHE)}",
+            f"a {tokens_text(8 * CACHE)} prompt",
             usual_blocks,
             "blocks",
             at_most=1,

@@ -96,7 +96,7 @@ def plot_rows(path: Path, title: str, rows: list[Row]) -> None:
         axes.set_yticks(range(len(rows)), [f"{row.measure}, against {row.against}" for row in rows])
         axes.set(xscale="log", xlabel="Ratio (the bar marks the target)", ylim=(len(rows) - 0.5, -0.8))
         axes.xaxis.set_major_formatter("{x:g}x")
-        axes.margins(x=0.15)
+        axes.margins(x=0.25)
 
 
 def _number(value: float) -> str:
