@@ -42,8 +42,10 @@ class LongPrompts:
     def tokenize_async(self, prompt: Any, params: Any) -> asyncio.Future[Any]:
         renderer = self._renderer
         threads = self._threads if len(prompt["prompt"]) >= MIN_OWN_THREAD_CHARS else renderer._executor
-        job = (copy_context().run, renderer._tokenize_text_prompt, prompt, params)
-        return asyncio.get_running_loop().run_in_executor(threads, *job)
+        context = copy_context()
+        return asyncio.get_running_loop().run_in_executor(
+            threads, lambda: context.run(renderer._tokenize_text_prompt, prompt, params)
+        )
 
     def reused_ids(self, prompt: Any, params: Any) -> list[int] | None:
         """The ids of a text prompt, or None where vLLM must tokenise it."""
