@@ -119,6 +119,8 @@ def test_a_draft_with_yarn_does_not_shorten_streams(tmp_path):
     model, speculation = tiny_model(), eagle(tmp_path, rope_parameters=yarn)
     with speculate(model, speculation, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as engine:
         assert_all_exact(engine, model)
+        # Once, to fit the cache to the draft. A second time would cut the stream limit.
+        assert engine.log.count("reducing max_model_len to 256") == 1
 
 
 def test_lora_and_base_requests(tmp_path):

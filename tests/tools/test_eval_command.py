@@ -117,6 +117,19 @@ def test_recomputed_windows_keep_the_opening_token_and_never_overlap():
         (["--cache", 16, "--", "--no-such-flag"], "--no-such-flag"),
         (["--cache", 16, "--", "--kv-window", 8], "sets the policy's flags itself"),
         (["--cache", 16, "--", "--kv-cache-memory-bytes", 20_000], "engine stopped: To serve at least one"),
+        (
+            [
+                "--cache",
+                16,
+                "--no-full-attention",
+                "--recompute-windows",
+                0,
+                "--",
+                "--kv-cache-memory-bytes",
+                20_000,
+            ],
+            "One stream needs",
+        ),
     ],
 )
 def test_a_mistake_gets_one_line(model, tmp_path, flags, cause):

@@ -1,8 +1,8 @@
 """Keep the stream limit when a draft model's RoPE table is shorter.
 
-Target: `VllmConfig._limit_max_model_len_to_draft`, which runs again in the engine core and the workers.
-Reason: it would shrink their block tables below what the front end admits. Under the policy a draft has no
-table, and sees no further than the cache, which vLLM has fitted to it already.
+Target: `VllmConfig._limit_max_model_len_to_draft`, which the engine core runs again after start-up.
+Reason: it would leave a `max_model_len` there below what the front end admits. Under the policy a draft has
+no table, and sees no further than the cache, which vLLM has fitted to it already.
 Retire when: vLLM separates a request's length from the model's context.
 """
 
