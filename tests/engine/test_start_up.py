@@ -137,7 +137,7 @@ def worker_lacks_the_package():
 
 
 def worker_has_another_version():
-    from vllm_sink.engine import configure
+    from vllm_sink.startup import configure
 
     configure.plugin_version = lambda: "9.9"
 

@@ -13,8 +13,8 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import EngineCoreRequest, PrefixHashConfig
 from vllm.v1.request import Request
 
-from vllm_sink.engine import prompt_hashes
-from vllm_sink.engine.prompt_hashes import PromptHasher
+from vllm_sink.scheduler import prompt_hashes
+from vllm_sink.scheduler.prompt_hashes import PromptHasher
 
 TOKENS = random.Random(0).choices(range(200_000), k=400)
 

@@ -52,7 +52,7 @@ def project_both_ways(worker):
     """The fused GPU kernel is written in Triton, so the interpreter can run it."""
     from vllm.forward_context import set_forward_context
 
-    from vllm_sink.engine.rope.fused_qwen import adapt_fused_kernel
+    from vllm_sink.worker.rope.fused_qwen import adapt_fused_kernel
 
     block = next(m for m in worker.get_model().modules() if type(m).__name__ == "Qwen3NextAttention")
     positions = torch.tensor([0, 3, 2**20 + 1, 2**29 + 1])

@@ -10,12 +10,12 @@ from vllm.config import CompilationConfig, DeviceConfig, VllmConfig, set_current
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.rotary_embedding import get_rope
 
-from vllm_sink.engine.rope.fit import best_fit, candidate_rotations
-from vllm_sink.engine.rope.native import ExactNativeRope
-from vllm_sink.engine.rope.probe import probe_positions
-from vllm_sink.engine.rope.spectrum import Spectrum, UnsupportedRope, sample_positions
-from vllm_sink.engine.rope.transformers import ExactTransformersRope
 from vllm_sink.kernels.rotation import turns_per_token
+from vllm_sink.worker.rope.fit import best_fit, candidate_rotations
+from vllm_sink.worker.rope.native import ExactNativeRope
+from vllm_sink.worker.rope.probe import probe_positions
+from vllm_sink.worker.rope.spectrum import Spectrum, UnsupportedRope, sample_positions
+from vllm_sink.worker.rope.transformers import ExactTransformersRope
 
 CPU = torch.device("cpu")
 LENGTH = 64

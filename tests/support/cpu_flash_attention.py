@@ -58,7 +58,7 @@ def use_flash_attention():
 
     from vllm_sink.cpu.platform import TorchCpuPlatform
     from vllm_sink.cpu.worker import SinkCpuWorker
-    from vllm_sink.engine.flash_attention import SinkFlashAttentionImpl
+    from vllm_sink.worker.flash_attention import SinkFlashAttentionImpl
 
     backend = f"{flash_attn.__name__}.FlashAttentionBackend"
     TorchCpuPlatform.get_attn_backend_cls = lambda *args, **kwargs: backend

@@ -16,7 +16,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from support.tiny import tiny_model
-from vllm_sink.engine.block_manager import SinkManager
+from vllm_sink.scheduler.block_manager import SinkManager
 
 LAYERS_PER_GROUP = 2
 BLOCK_BYTES = 1000

@@ -7,7 +7,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from vllm_sink.cpu import delta_net, experts, lazy_buffers, operators
 from vllm_sink.cpu.attention import SinkTorchPagedImpl
-from vllm_sink.engine.worker import SinkWorker
+from vllm_sink.worker.worker import SinkWorker
 
 
 class TorchCpuWorker(CPUWorker):

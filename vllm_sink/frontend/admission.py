@@ -11,13 +11,13 @@ from vllm.renderers import BaseRenderer
 from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
-from vllm_sink.engine.capacity import pin_ceiling
 from vllm_sink.frontend import bounds
 from vllm_sink.frontend.bounds import Bound
 from vllm_sink.frontend.options import OVERFLOW_ARG, PIN_MODE_ARG, RequestOptions, with_pin
 from vllm_sink.frontend.source import Source
 from vllm_sink.metrics.refusals import Reason, count_refusal
 from vllm_sink.policy import PIN_ARG, PolicyError, SinkPolicy
+from vllm_sink.scheduler.capacity import pin_ceiling
 
 Prompt = dict[str, Any]
 ExtraArgs = Mapping[str, Any] | None

@@ -13,12 +13,12 @@ from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import AggregateStatLoggerBase, PrometheusStatLogger
 from vllm.v1.metrics.stats import SchedulerStats
 
-from vllm_sink.engine.capacity import pin_ceiling
 from vllm_sink.metrics import catalog
 from vllm_sink.metrics.refusals import export_refusals
 from vllm_sink.metrics.stats import SinkStats
 from vllm_sink.metrics.transport import Report, detach
 from vllm_sink.policy import SinkPolicy
+from vllm_sink.scheduler.capacity import pin_ceiling
 
 _LABELS = ["model_name", "engine"]
 # Ray drops a gauge that was not set for two of its export intervals, which are at least a second long.

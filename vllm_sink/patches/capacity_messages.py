@@ -22,7 +22,7 @@ def _check_memory(
     from vllm.v1.core.kv_cache_planning import _max_memory_usage_bytes_from_groups
 
     if (policy := SinkPolicy.of(vllm_config)) is not None:
-        from vllm_sink.engine.compatibility import check_memory
+        from vllm_sink.startup.compatibility import check_memory
 
         check_memory(
             vllm_config, policy, _max_memory_usage_bytes_from_groups(builder, vllm_config, groups), available

@@ -50,7 +50,7 @@ def _check_model(original: Callable[..., Any], engine_args: Any) -> Any:
     is_on = _read_settings(engine_args) is not None
     model_config = original(engine_args)
     if is_on:
-        from vllm_sink.engine.model_support import check_model
+        from vllm_sink.startup.model_support import check_model
 
         check_model(model_config)
     return model_config
@@ -60,7 +60,7 @@ def _apply_policy(original: Callable[..., Any], engine_args: Any, *args: Any, **
     settings = _read_settings(engine_args)
     if settings is None:
         return original(engine_args, *args, **kwargs)
-    from vllm_sink.engine.configure import apply_policy, prepare_arguments
+    from vllm_sink.startup.configure import apply_policy, prepare_arguments
 
     prepare_arguments(engine_args)
     vllm_config = original(engine_args, *args, **kwargs)

@@ -29,6 +29,6 @@ def _preprocess(original: Callable[..., Any], core: Any, request: Any) -> Any:
 def _make_hasher(core: Any) -> Any:
     if core.prefix_hash_config is None or SinkPolicy.of(core.vllm_config) is None:
         return None
-    from vllm_sink.engine.prompt_hashes import PromptHasher
+    from vllm_sink.scheduler.prompt_hashes import PromptHasher
 
     return PromptHasher(core.prefix_hash_config)

@@ -7,9 +7,9 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_c
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, get_kv_quant_mode
 
-from vllm_sink.engine.block_manager import SinkManager
-from vllm_sink.engine.capacity import Capacity, block_bytes, steady_blocks
 from vllm_sink.policy import SinkPolicy
+from vllm_sink.scheduler.block_manager import SinkManager
+from vllm_sink.scheduler.capacity import Capacity, block_bytes, steady_blocks
 from vllm_sink.tools.errors import UserError
 
 # Large enough for any one stream, so that a row has its bytes even where it does not fit.

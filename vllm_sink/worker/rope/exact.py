@@ -9,15 +9,15 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
-from vllm_sink.engine.model_support import refusal
-from vllm_sink.engine.rope.fit import best_fit, candidate_rotations
-from vllm_sink.engine.rope.fused_qwen import adapt_fused_kernel
-from vllm_sink.engine.rope.native import TABLE_ROPES, ExactNativeRope
-from vllm_sink.engine.rope.probe import Probe, probe_positions
-from vllm_sink.engine.rope.spectrum import ExactCosSin, UnsupportedRope
-from vllm_sink.engine.rope.transformers import ExactTransformersRope, is_transformers_rope
 from vllm_sink.kernels.rotation import Rotation
 from vllm_sink.policy import SinkPolicy
+from vllm_sink.startup.model_support import refusal
+from vllm_sink.worker.rope.fit import best_fit, candidate_rotations
+from vllm_sink.worker.rope.fused_qwen import adapt_fused_kernel
+from vllm_sink.worker.rope.native import TABLE_ROPES, ExactNativeRope
+from vllm_sink.worker.rope.probe import Probe, probe_positions
+from vllm_sink.worker.rope.spectrum import ExactCosSin, UnsupportedRope
+from vllm_sink.worker.rope.transformers import ExactTransformersRope, is_transformers_rope
 
 # The largest relative error that rounding explains. A wrong rotation is off by about 1.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}

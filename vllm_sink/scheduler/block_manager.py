@@ -12,10 +12,10 @@ from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheGroup, ManagerConfig
 from vllm.v1.request import Request
 
-from vllm_sink.engine.block_hashes import PinnedHashes
-from vllm_sink.engine.prefix_hit import find_resumable_blocks
-from vllm_sink.engine.retention import RewindMargin
 from vllm_sink.policy import rewind_margin
+from vllm_sink.scheduler.block_hashes import PinnedHashes
+from vllm_sink.scheduler.prefix_hit import find_resumable_blocks
+from vllm_sink.scheduler.retention import RewindMargin
 
 
 def is_pinning(group: KVCacheGroup) -> bool:

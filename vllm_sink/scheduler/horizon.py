@@ -11,8 +11,8 @@ from vllm.utils.math_utils import round_down, round_up
 from vllm.v1.kv_cache_interface import KVCacheGroup
 from vllm.v1.request import Request
 
-from vllm_sink.engine.block_manager import SinkManager
 from vllm_sink.policy import SinkPolicy, rewind_margin
+from vllm_sink.scheduler.block_manager import SinkManager
 
 
 @dataclass(frozen=True)

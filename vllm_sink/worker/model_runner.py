@@ -6,9 +6,9 @@ import torch
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_sink.engine.block_manager import is_pinning
-from vllm_sink.engine.block_tables import Pins, SinkBlockTables
 from vllm_sink.policy import SinkPolicy
+from vllm_sink.scheduler.block_manager import is_pinning
+from vllm_sink.worker.block_tables import Pins, SinkBlockTables
 
 NULL_BLOCK_ID = 0
 

@@ -10,7 +10,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import rotary_embedding as stock
 from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 
-from vllm_sink.engine.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRope, sample_positions
+from vllm_sink.worker.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRope, sample_positions
 
 # The classes that do nothing but look up a row and rotate by it. A subclass may do more, so types must match.
 TABLE_ROPES = (

@@ -9,10 +9,10 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
-from vllm_sink.engine.block_manager import SinkManager
-from vllm_sink.engine.rope import make_rope_exact
 from vllm_sink.kernels.sink_attention import Sinks
 from vllm_sink.policy import PolicyError, SinkPolicy
+from vllm_sink.scheduler.block_manager import SinkManager
+from vllm_sink.worker.rope import make_rope_exact
 
 SUPPORTED_KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
 

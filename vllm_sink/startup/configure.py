@@ -4,12 +4,12 @@ from vllm.config import VllmConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_sink.engine.compatibility import VERSION_KEY, check_device, check_engine, plugin_version
-from vllm_sink.engine.model_support import trained_length
 from vllm_sink.policy import PolicyError, Settings
+from vllm_sink.startup.compatibility import VERSION_KEY, check_device, check_engine, plugin_version
+from vllm_sink.startup.model_support import trained_length
 
 SINK_WORKERS = {
-    "vllm.v1.worker.gpu_worker.Worker": "vllm_sink.engine.worker.SinkWorker",
+    "vllm.v1.worker.gpu_worker.Worker": "vllm_sink.worker.worker.SinkWorker",
     "vllm_sink.cpu.worker.TorchCpuWorker": "vllm_sink.cpu.worker.SinkCpuWorker",
 }
 
@@ -47,7 +47,7 @@ def _choose_classes(config: VllmConfig) -> None:
         )
     parallel.worker_cls = SINK_WORKERS[parallel.worker_cls]
     name = "AsyncSinkScheduler" if scheduler.async_scheduling else "SinkScheduler"
-    scheduler.scheduler_cls = f"vllm_sink.engine.scheduler.{name}"
+    scheduler.scheduler_cls = f"vllm_sink.scheduler.scheduler.{name}"
 
 
 def _raise_length_limit(config: VllmConfig, stream_limit: int) -> None:

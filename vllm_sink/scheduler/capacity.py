@@ -7,8 +7,8 @@ from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
-from vllm_sink.engine.block_manager import SinkManager, is_pinning
 from vllm_sink.policy import SinkPolicy
+from vllm_sink.scheduler.block_manager import SinkManager, is_pinning
 
 BYTES_PER_TOKEN_ID = 4
 

@@ -10,14 +10,14 @@ from vllm.config import set_current_vllm_config
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 from vllm.v1.worker.gpu_worker import Worker
 
-from vllm_sink.engine.block_tables import Pins
-from vllm_sink.engine.compatibility import check_versions, explaining_backend_refusals
-from vllm_sink.engine.convert import convert_model
-from vllm_sink.engine.flash_attention import SinkFlashAttentionImpl
-from vllm_sink.engine.model_runner import SinkModelRunner
-from vllm_sink.engine.ngram import BoundedNgramSpeculator
-from vllm_sink.engine.rope import building_with_fixed_rope
 from vllm_sink.policy import SinkPolicy
+from vllm_sink.startup.compatibility import check_versions, explaining_backend_refusals
+from vllm_sink.worker.block_tables import Pins
+from vllm_sink.worker.convert import convert_model
+from vllm_sink.worker.flash_attention import SinkFlashAttentionImpl
+from vllm_sink.worker.model_runner import SinkModelRunner
+from vllm_sink.worker.ngram import BoundedNgramSpeculator
+from vllm_sink.worker.rope import building_with_fixed_rope
 
 
 class SinkWorker(Worker):

@@ -11,8 +11,8 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Mamb
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
 from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, is_cpu_mode
-from vllm_sink.engine.block_manager import SinkManager, is_pinning
 from vllm_sink.policy import PolicyError, SinkPolicy
+from vllm_sink.scheduler.block_manager import SinkManager, is_pinning
 
 VERSION_KEY = "kv_policy_plugin_version"
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp")

@@ -1,1 +1,0 @@
-"""Subclasses of vLLM that run in the engine core and its workers."""

@@ -1,0 +1,1 @@
+"""The engine core: blocks, the horizon and block hashes."""

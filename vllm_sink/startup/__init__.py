@@ -1,0 +1,1 @@
+"""Flags, configuration and refusals."""

@@ -1,0 +1,1 @@
+"""The worker: model conversion, attention backends and RoPE."""
