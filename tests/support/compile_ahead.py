@@ -1,61 +1,104 @@
-"""Compiles the kernels for the CUDA architecture on the command line. Needs no GPU, and no interpreter."""
+"""Compiles every form of the kernels for the GPU on the command line, and prints what each needs as JSON.
 
+It needs no GPU, and must run outside Triton's interpreter.
+"""
+
+import json
+import re
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
-from support.merge_case import CASES, Case
-from vllm_sink.kernels.block_tables import gather_live_columns_kernel
-from vllm_sink.kernels.sink_attention import kernel_launch, merge_sinks_kernel
+from support.merge_case import Case
+from vllm_sink.kernels.block_tables import gather_live_columns_kernel, narrow_table_kernel
 
-# The least that a supported GPU has (sm_86 and sm_89).
-SHARED_MEMORY_BYTES = 99 * 1024
+LLAMA = Case(((16, 60, 1),), torch.bfloat16, heads=8, head_size=128, rotary_size=128, block_size=64)
+SHAPES = {
+    "llama": LLAMA,
+    "smollm": replace(LLAMA, heads=6, head_size=64, rotary_size=64, block_size=16),
+    "wide": replace(LLAMA, head_size=256, rotary_size=64, soft_cap=50.0),
+    "widest": replace(LLAMA, head_size=512, rotary_size=128, segments=1),
+    "interleaved": replace(LLAMA, heads=32, rotary_size=64, interleaved=True, segments=16),
+    "uneven": replace(LLAMA, heads=2, head_size=80, rotary_size=32, segments=1),
+    "no-rope": replace(LLAMA, rotary_size=0),
+    "float32": replace(LLAMA, dtype=torch.float32, segments=1),
+    "fp8": replace(LLAMA, is_fp8=True),
+}
+compiled_kernels = []
 
 
-def name_the_target(architecture):
-    """All that Triton asks of a driver until it launches, so arguments are specialised as on a GPU."""
+def pretend_to_launch(target):
+    """All that Triton asks of a driver, so that arguments are specialised as on a GPU."""
     driver = SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
 
+    def note(kernel, grid):
+        if kernel not in compiled_kernels:
+            compiled_kernels.append(kernel)
+        return lambda *arguments: None
 
-def compile_kernel(kernel, arguments):
-    compiled = kernel.warmup(grid=(1, 1), **arguments)
-    assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= SHARED_MEMORY_BYTES, compiled.metadata.shared
-    print(kernel.__name__, compiled.metadata.shared)
+    CompiledKernel.__getitem__ = note
 
 
-def main(architecture):
-    name_the_target(architecture)
-    llama = Case(((16, 60, 1),), torch.bfloat16, heads=8, head_size=128, rotary_size=128, padding=0)
-    prefill = replace(llama, requests=((16, 60, 20),))
-    cases = [
-        llama,
-        prefill,
-        replace(prefill, head_size=256, rotary_size=64, interleaved=True, soft_cap=50.0),
-        CASES["no-rope"],
-    ]
-    if architecture >= 90:
-        cases.append(replace(llama, is_fp8=True))
-    for case in cases:
-        compile_kernel(merge_sinks_kernel, kernel_launch(**case.build()[0])[1])
+def needs(shape, kernel):
+    """Shared memory, and on NVIDIA GPUs the stack that registers spill to and the buffers of keys."""
+    report = {"shape": shape, "kernel": kernel.name, "shared": kernel.metadata.shared}
+    if "cubin" in kernel.asm:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(kernel.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            registers, stack = re.search(
+                r"REG:(\d+) STACK:(\d+)", subprocess.getoutput(" ".join(command))
+            ).groups()
+        buffers = re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+x", kernel.asm["ttgir"])
+        report |= {
+            "registers": int(registers),
+            "stack": int(stack),
+            "buffers": min(map(int, buffers), default=0),
+        }
+    return report
 
-    arguments = dict.fromkeys(gather_live_columns_kernel.arg_names, torch.zeros(1, dtype=torch.int32))
-    addresses, strides = torch.zeros(1, dtype=torch.uint64), torch.zeros(1, dtype=torch.int64)
-    arguments.update(
-        source_addresses=addresses, target_addresses=addresses, slots=strides, table_strides=strides
-    )
+
+def compile_table_kernels():
+    ints, longs = torch.zeros(1, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)
+    addresses = torch.zeros(1, dtype=torch.uint64)
+    arguments = dict.fromkeys(gather_live_columns_kernel.arg_names, ints)
+    arguments.update(source_addresses=addresses, target_addresses=addresses, slots=longs, table_strides=longs)
     arguments.update(num_requests=3, num_blocks_stride=8, TILE=1024)
-    compile_kernel(gather_live_columns_kernel, arguments)
+    yield gather_live_columns_kernel.warmup(grid=(1, 1), **arguments)
+    yield narrow_table_kernel.warmup(*[ints] * 5, 1, 16384, 208, 4080, 64, 512, grid=(1,))
+
+
+def main(architecture, *shapes):
+    is_amd = architecture.startswith("gfx")
+    pretend_to_launch(
+        GPUTarget("hip", architecture, 64) if is_amd else GPUTarget("cuda", int(architecture), 32)
+    )
+    reports = [needs("tables", kernel) for kernel in compile_table_kernels()]
+    for shape in shapes:
+        # The T4 has no bfloat16.
+        case = SHAPES[shape]
+        case = (
+            replace(case, dtype=torch.float16)
+            if (architecture, case.dtype) == ("75", torch.bfloat16)
+            else case
+        )
+        layer, arguments, *_ = case.build()
+        compiled_kernels.clear()
+        layer.attend(*arguments)
+        reports += [needs(shape, kernel) for kernel in compiled_kernels]
+    print(json.dumps(reports))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*sys.argv[1:])

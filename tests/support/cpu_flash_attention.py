@@ -57,12 +57,9 @@ def use_flash_attention():
     from vllm.v1.attention.backends import flash_attn
 
     from vllm_sink.cpu.platform import TorchCpuPlatform
-    from vllm_sink.cpu.worker import SinkCpuWorker
-    from vllm_sink.worker.flash_attention import SinkFlashAttentionImpl
 
     backend = f"{flash_attn.__name__}.FlashAttentionBackend"
     TorchCpuPlatform.get_attn_backend_cls = lambda *args, **kwargs: backend
-    SinkCpuWorker.sink_impl_cls = SinkFlashAttentionImpl
     flash_attn.flash_attn_varlen_func = flash_attn_varlen_func
     flash_attn.reshape_and_cache_flash = reshape_and_cache_flash
     # What the substitute can do, where vLLM would ask the GPU.

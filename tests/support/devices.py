@@ -25,3 +25,9 @@ def has_gpu():
         shutil.which("nvidia-smi") and subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
     )
     return bool(is_listed and is_listed.startswith(b"GPU") and os.environ[_VISIBLE_DEVICES])
+
+
+def gpu_generation():
+    """The compute capability: 8.0 for an A100, 9.0 for an H100."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    return float(subprocess.check_output(query).split()[0])

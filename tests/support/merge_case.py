@@ -1,17 +1,21 @@
 """A paged batch for the sink kernel, and its attention in float64 at positions inside the cache."""
 
-from dataclasses import dataclass
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 
 import torch
 
 from vllm_sink.kernels.rotation import Rotation, turns_per_token
-from vllm_sink.kernels.sink_attention import Sinks
+from vllm_sink.kernels.sink_layer import Parts, Scratch, SinkLayer, Sinks, Step
+from vllm_sink.kernels.tiling import padded_channels
 
 TAU = Fraction("6.28318530717958647692528676655900577")
 # (pin, tokens before this step, tokens in this step): below, across and far beyond the window's edge.
 REQUESTS = ((16, 5, 1), (5, 30, 23), (0, 90, 2), (70, 200, 3), (16, 40, 1), (16, 2**24 + 3, 2))
+DECODES = tuple((pin, before, 1) for pin, before, _ in REQUESTS)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class Case:
     is_token_major: bool = False
     padding: int = 3
     """Unused rows and tokens, as in a CUDA graph's batch."""
+    has_edge: bool = False
+    room: int = 3
+    """For how many parts a row the scratch memory has room."""
+    segments: int = 0
+    """If not 0, the window comes in this many unfinished parts, as from vLLM's Triton kernel."""
 
     @property
     def frequencies(self):
@@ -59,7 +68,7 @@ class Case:
         return torch.einsum("hk,khd->hd", scores.softmax(-1), values)
 
     def build(self, device="cpu"):
-        """The arguments of `merge_sinks`, with the window's attention as output, and the expected output."""
+        """A layer, the arguments of its `attend`, and the expected output."""
         torch.manual_seed(0)
         cache_dtype = torch.float8_e4m3fn if self.is_fp8 else self.dtype
         key_scale, value_scale = torch.linspace(0.5, 0.9, self.kv_heads), torch.tensor([0.25])
@@ -70,7 +79,7 @@ class Case:
         )
         cache = torch.full((600, self.kv_heads, self.block_size, 2 * self.head_size), torch.nan)
         free_blocks = iter(torch.randperm(599) + 1)
-        rows = []
+        rows, narrow_lens = [], []
         for row, (pin, before, count) in enumerate(self.requests):
             end = before + count
             kept = sorted({*range(min(pin, end)), *range(max(0, before - self.window + 1), end)})
@@ -82,9 +91,12 @@ class Case:
             slots = table[row, index // self.block_size], slice(None), index % self.block_size
             cache[slots] = torch.cat((stored_keys, stored_values), dim=-1).float()
             keys = self.rotate(stored_keys * scales[0], [-position for position in kept])
-            rows += [self._attend(pin, t, index, keys, stored_values * scales[1]) for t in range(before, end)]
+            start = self._narrow_start(before, end)
+            narrow_lens.append(end - start)
+            values = stored_values * scales[1]
+            rows += [self._attend(pin, t, start, index, keys, values) for t in range(before, end)]
         rows += [tuple(map(torch.ones_like, rows[0]))] * self.padding
-        query, output, lse, expected = map(torch.stack, zip(*rows, strict=True))
+        query, window_values, lse, expected = map(torch.stack, zip(*rows, strict=True))
         if self.is_token_major:
             cache = cache.transpose(1, 2).contiguous().transpose(1, 2)
 
@@ -94,22 +106,60 @@ class Case:
         starts = list(accumulate((count for *_, count in self.requests), initial=0))
         rotation = Rotation(turns_per_token(self.frequencies.to(device)), self.interleaved)
         pins = padded([pin for pin, *_ in self.requests], 16)
-        return {
-            "output": output.to(device, self.dtype),
-            "lse": lse.T.contiguous().to(device, torch.float32),
-            "query": query.to(device, self.dtype),
-            "kv_cache": cache.to(device, cache_dtype),
-            "block_table": table.to(device),
-            "query_starts": padded(starts, starts[-1]),
-            "seq_lens": padded([before + count for _, before, count in self.requests], 0),
-            "sinks": Sinks(pins, self.window, self.trained_length, rotation),
-            "scale": self.head_size**-0.5,
-            "soft_cap": self.soft_cap,
-            "key_scale": key_scale.to(device) if self.is_fp8 else None,
-            "value_scale": value_scale.to(device) if self.is_fp8 else None,
-        }, expected
+        scratch = Scratch(torch.device(device))
+        scratch.reserve(self.room * len(query) * self.heads, self.head_size)
+        for buffer in (scratch.values, scratch.tops, scratch.sums):
+            buffer.fill_(torch.nan)
+        layer = SinkLayer(
+            Sinks(pins, self.window, self.trained_length, rotation),
+            scratch,
+            self.head_size**-0.5,
+            self.soft_cap,
+            *((key_scale.to(device), value_scale.to(device)) if self.is_fp8 else ()),
+        )
+        step = Step(
+            table.to(device),
+            padded(starts, starts[-1]),
+            padded([before + count for _, before, count in self.requests], 0),
+            padded(narrow_lens, 0),
+            max(count for *_, count in self.requests),
+            self.has_edge,
+        )
+        output = window_values.to(device, self.dtype)
+        window = Parts(output, lse.T.contiguous().to(device, torch.float32))
+        if self.segments:
+            output[: starts[-1]] = torch.nan
+            window = Parts(*(x.to(device) for x in self._unfinish(window_values, lse)), self.segments)
+        arguments = (
+            query.to(device, self.dtype),
+            cache.to(device, cache_dtype),
+            step,
+            output,
+            lambda: window,
+        )
+        return layer, arguments, expected, window_values
 
-    def _attend(self, pin, position, index, keys, values):
+    def _narrow_start(self, before, end):
+        """The first token that the stock kernel is given."""
+        block_starts = range(0, end + self.block_size, self.block_size)
+        if self.has_edge:
+            return block_starts[bisect_left(block_starts, end - self.window)]
+        return block_starts[max(bisect_right(block_starts, before - self.window + 1) - 1, 0)]
+
+    def _unfinish(self, values, lse):
+        """The first and last segments hold the softmax between them; the others were never written."""
+        shape = (*lse.shape, self.segments)
+        part_values = torch.full((*shape, padded_channels(self.head_size)), torch.nan)
+        tops, sums = torch.full(shape, -torch.inf), torch.full(shape, torch.nan)
+        used = {0, self.segments - 1}
+        for segment in used:
+            total = 2.0 + segment
+            sums[..., segment] = total
+            tops[..., segment] = lse - math.log(total * len(used))
+            part_values[..., segment, : self.head_size] = values * total
+        return part_values, tops, sums
+
+    def _attend(self, pin, position, narrow_start, index, keys, values):
         query = torch.randn(1, self.heads, self.head_size).to(self.dtype).double()
         unrotated = self.rotate(query, [-position])
         in_window = (index > position - self.window) & (index <= position)
@@ -123,10 +173,11 @@ class Case:
             torch.cat((sink_scores, window_scores), dim=-1),
             torch.cat((values[is_sink], values[in_window])),
         )
+        is_stock = index[in_window] >= narrow_start
         return (
             query[0],
-            self.mix(window_scores, values[in_window]),
-            window_scores.logsumexp(-1),
+            self.mix(window_scores[:, is_stock], values[in_window][is_stock]),
+            window_scores[:, is_stock].logsumexp(-1),
             self.mix(*both),
         )
 
@@ -135,6 +186,8 @@ CASES = {
     "plain": Case(),
     "prefill": Case(requests=((70, 0, 150), (3, 500, 40)), padding=1),
     "many-requests": Case(requests=((0, 0, 1),) * 258 + ((16, 70, 2),), heads=2, kv_heads=1, padding=0),
+    "decode": Case(requests=DECODES),
+    "long-pin": Case(requests=((1500, 5000, 1), (3, 900, 1)), window=150, block_size=64, room=32, padding=1),
     "interleaved": Case(interleaved=True),
     "partial": Case(head_size=80, rotary_size=20),
     "partial-interleaved": Case(rotary_size=8, interleaved=True),
@@ -149,9 +202,15 @@ CASES = {
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 
 
-def check(case, merge_sinks, device="cpu"):
-    arguments, expected = case.build(device)
-    window_only = arguments["output"].cpu().clone()
-    merge_sinks(**arguments)
-    assert (arguments["output"].cpu() - expected).abs().max() < TOLERANCES[case.dtype]
+def forms(case):
+    """Each way to launch a case: split, unsplit, after each kind of stock kernel, and with an edge."""
+    yield from (case, replace(case, room=1), replace(case, room=1, segments=1), replace(case, segments=4))
+    if case.window >= case.block_size + max(count for *_, count in case.requests):
+        yield replace(case, has_edge=True)
+
+
+def check(case, device="cpu"):
+    layer, (query, kv_cache, step, output, window), expected, window_only = case.build(device)
+    layer.attend(query, kv_cache, step, output, window)
+    assert (output.cpu() - expected).abs().max() < TOLERANCES[case.dtype]
     assert (window_only - expected).abs().max() > 0.1

@@ -13,7 +13,7 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
-from vllm_sink.kernels.sink_attention import Sinks
+from vllm_sink.kernels.sink_layer import Sinks
 
 # Short tiles keep a long prefill from scoring keys that are outside most of its windows.
 QUERY_TILE = 128
@@ -157,8 +157,8 @@ class TorchPagedImpl(AttentionImpl):
 class SinkTorchPagedImpl(TorchPagedImpl):
     """Adds the pinned tokens that have left the window, as `kernels.sink_attention` does on a GPU."""
 
-    stock_impl_cls: ClassVar[type] = TorchPagedImpl
-    pinned: Sinks
+    def pin(self, layer: torch.nn.Module, sinks: Sinks, *gpu_resources: Any) -> None:
+        self.pinned, self.sliding_window = sinks, (sinks.window - 1, 0)
 
     def _score_visible(
         self, sequence: _Sequence, query: torch.Tensor, first_position: int
@@ -210,3 +210,9 @@ class TorchPagedBackend(AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[TorchPagedMetadataBuilder]:
         return TorchPagedMetadataBuilder
+
+
+class SinkTorchPagedBackend(TorchPagedBackend):
+    @staticmethod
+    def get_impl_cls() -> type[SinkTorchPagedImpl]:
+        return SinkTorchPagedImpl

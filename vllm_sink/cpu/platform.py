@@ -4,6 +4,7 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any
 
+import torch
 from vllm.platforms.cpu import CpuPlatform
 
 from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE
@@ -24,8 +25,18 @@ class TorchCpuPlatform(CpuPlatform):
         """The official wheel has none for a CPU."""
 
     @classmethod
-    def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
-        return "vllm_sink.cpu.attention.TorchPagedBackend"
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
+        """PyTorch stands in for every backend but Triton's, which can be interpreted."""
+        if selected_backend is None or selected_backend.name != "TRITON_ATTN":
+            return "vllm_sink.cpu.attention.TorchPagedBackend"
+        reasons = selected_backend.get_class().validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        )
+        if attn_selector_config.dtype == torch.bfloat16:
+            reasons.append("Triton's interpreter lacks bfloat16, so pass --dtype float32 or float16")
+        if reasons:
+            raise ValueError(f"CPU mode cannot run TRITON_ATTN here. Reason: {reasons}")
+        return selected_backend.get_path()
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:

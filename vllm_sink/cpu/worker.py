@@ -1,21 +1,36 @@
 """The workers of CPU mode, without and with the policy."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 # First, because it replaces parts of torch that the GPU model runner binds on import.
-from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker import cpu_worker
+from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 
-from vllm_sink.cpu import delta_net, experts, lazy_buffers, operators
-from vllm_sink.cpu.attention import SinkTorchPagedImpl
+from vllm_sink.cpu import delta_net, experts, lazy_buffers, operators, triton_attention
+from vllm_sink.cpu.attention import SinkTorchPagedBackend, TorchPagedImpl
+from vllm_sink.worker.model_runner import SinkModelRunner
+from vllm_sink.worker.overriding import overriding
 from vllm_sink.worker.worker import SinkWorker
 
 
-class TorchCpuWorker(CPUWorker):
+class TorchCpuWorker(cpu_worker.CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for stand_ins in (operators, experts, delta_net, lazy_buffers):
+        for stand_ins in (operators, experts, delta_net, lazy_buffers, triton_attention):
             stand_ins.install()
         super().__init__(*args, **kwargs)
 
 
+class SinkCpuModelRunner(SinkModelRunner, CPUModelRunner):
+    pass
+
+
 class SinkCpuWorker(SinkWorker, TorchCpuWorker):
-    sink_impl_cls = SinkTorchPagedImpl
+    sink_backends: ClassVar[dict[type, type]] = {
+        **SinkWorker.sink_backends,
+        TorchPagedImpl: SinkTorchPagedBackend,
+    }
+
+    def init_device(self) -> None:
+        # vLLM's CPU worker does not call `_make_model_runner`.
+        with overriding(cpu_worker, "CPUModelRunner", SinkCpuModelRunner):
+            super().init_device()

@@ -1,246 +1,323 @@
-"""Attention to the pinned tokens, merged in place into the attention to the window.
+"""The Triton kernels that add what stock attention left out: the pinned tokens and the window's edge.
 
 StreamingLLM rotates every cached key to its place in the cache on every step. RoPE depends only on distance,
 so turning the query back instead gives the same scores and leaves the cache as vLLM wrote it.
+
+A *row* is one head of one token. Each row's softmax comes in *parts*: the stock kernel's, and one from each
+program that scored some keys for it. `sink_layer.py` chooses the launches.
 """
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from vllm_sink.kernels.rotation import RADIANS_PER_PHASE_UNIT, Rotation
+from vllm_sink.kernels.turn_back import load_turned_back
 
-_RADIANS_PER_PHASE_UNIT = tl.constexpr(RADIANS_PER_PHASE_UNIT)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# Below any score, yet finite, so that a row which sees no key gets no NaN.
+_NO_SCORE = tl.constexpr(-1e30)
 
 
-@dataclass(frozen=True)
-class Sinks:
-    """What one layer needs in order to attend to pinned tokens."""
+class Layout(NamedTuple):
+    """What is fixed for one layer. The kernels are compiled for it."""
 
-    pins: torch.Tensor
-    """Pinned tokens of each row of the batch. Refilled in place, so CUDA graphs may capture it."""
     window: int
     trained_length: int
-    rotation: Rotation
+    num_pairs: int
+    interleaved: bool
+    scale: float
+    soft_cap: float
+    num_key_scales: int
+    num_value_scales: int
+    num_heads: int
+    group: int
+    """Query heads that share a KV head."""
+    head_size: int
+    channels: int
+    """The head size, rounded up to a power of two."""
+    block_size: int
+    query_token_stride: int
+    query_head_stride: int
+    output_token_stride: int
+    output_head_stride: int
+    cache_block_stride: int
+    cache_head_stride: int
+    cache_token_stride: int
+    table_stride: int
 
 
 @triton.jit
-def _find_request(query_starts, num_requests, tile, TILE_TOKENS: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Request r owns the tiles from `query_starts[r] // TILE_TOKENS + r` on."""
-    request = -1
-    # One wide load, where a binary search would wait for memory ten times.
-    for first in range(0, num_requests, 256):
-        requests = first + tl.arange(0, 256)
-        exists = requests < num_requests
-        first_tiles = tl.load(query_starts + requests, exists, other=0) // TILE_TOKENS + requests
-        request += tl.sum((exists & (first_tiles <= tile)).to(tl.int32))
-    return request
+def _find_tile(query_starts, num_requests, max_query_len, TILE_TOKENS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """This program's request, and which of that request's tiles of tokens it serves."""
+    tile = tl.program_id(0)
+    request, index = tile, 0
+    if max_query_len > TILE_TOKENS:
+        # Request r owns the tiles from `query_starts[r] // TILE_TOKENS + r` on. One wide load finds it,
+        # where a binary search would wait for memory ten times.
+        request = -1
+        for first in range(0, num_requests, 256):
+            requests = first + tl.arange(0, 256)
+            exists = requests < num_requests
+            first_tiles = tl.load(query_starts + requests, exists, other=0) // TILE_TOKENS + requests
+            request += tl.sum((exists & (first_tiles <= tile)).to(tl.int32))
+        index = tile - tl.load(query_starts + request) // TILE_TOKENS - request
+    return request, index
 
 
 @triton.jit
-def _load_turned_back(  # type: ignore[no-untyped-def]
-    query_rows, mask, distances, turns, channels, NUM_PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+def _output_rows(output, tokens, heads, LAYER: tl.constexpr):  # type: ignore[no-untyped-def]
+    return output + tokens.to(tl.int64) * LAYER.output_token_stride + heads * LAYER.output_head_stride
+
+
+@triton.jit
+def _sum_parts(values, tops, sums, rows, num_parts, is_row, MAX_PARTS: tl.constexpr, LAYER: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The rows' weighted values, top score and sum of weights, from buffers laid out as `Parts`."""
+    channels = tl.arange(0, LAYER.channels)
+    parts = rows.to(tl.int64)[:, None] * num_parts + tl.arange(0, MAX_PARTS)[None, :]
+    exists = is_row[:, None] & (tl.arange(0, MAX_PARTS) < num_parts)[None, :]
+    part_tops = tl.load(tops + parts, exists, other=float("-inf"))
+    part_sums = tl.load(sums + parts, exists, other=0.0)
+    is_used = (part_tops > _NO_SCORE) & (part_sums > 0)
+    mask = is_used[:, :, None] & (channels < LAYER.head_size)[None, None, :]
+    part_values = tl.load(
+        values + parts[:, :, None] * LAYER.channels + channels[None, None, :], mask, other=0.0
+    )
+    part_tops = tl.where(is_used, part_tops, _NO_SCORE)
+    top = tl.max(part_tops, 1)
+    weights = tl.exp(part_tops - top[:, None])
+    total = tl.sum(tl.where(is_used, weights * part_sums, 0.0), 1)
+    return tl.sum(part_values * weights[:, :, None], 1), top, total
+
+
+@triton.jit
+def _load_stock_part(  # type: ignore[no-untyped-def]
+    values, tops, sums, tops_stride, tokens, heads, is_row, SEGMENTS: tl.constexpr, LAYER: tl.constexpr
 ):
-    """`Rotation.apply(query, -distances)`; channels beyond the pairs turn by zero."""
-    query = tl.load(query_rows[:, None] + channels[None, :], mask, other=0.0)
-    if NUM_PAIRS > 0:
-        if INTERLEAVED:
-            is_first = channels % 2 == 0
-            pairs = channels // 2
-            partners = channels ^ 1
+    if sums is None:
+        # A finished output, which counts as one key whose score is the log-sum-exp.
+        channels = tl.arange(0, LAYER.channels)
+        mask = is_row[:, None] & (channels < LAYER.head_size)[None, :]
+        rows = _output_rows(values, tokens, heads, LAYER)
+        weighted = tl.load(rows[:, None] + channels[None, :], mask, other=0.0).to(tl.float32)
+        top = tl.load(tops + heads * tops_stride + tokens, is_row, other=0.0)
+        total = tl.full(top.shape, 1.0, tl.float32)
+    else:
+        rows = tokens * LAYER.num_heads + heads
+        weighted, top, total = _sum_parts(values, tops, sums, rows, SEGMENTS, is_row, SEGMENTS, LAYER)
+    return weighted, top, total
+
+
+@triton.jit
+def _store_output(output, weighted, total, tokens, heads, is_row, LAYER: tl.constexpr):  # type: ignore[no-untyped-def]
+    channels = tl.arange(0, LAYER.channels)
+    mask = is_row[:, None] & (channels < LAYER.head_size)[None, :]
+    result = weighted * (1.0 / tl.where(is_row, total, 1.0))[:, None]
+    rows = _output_rows(output, tokens, heads, LAYER)
+    tl.store(rows[:, None] + channels[None, :], result.to(output.dtype.element_ty), mask)
+
+
+@triton.jit
+def _score_keys(  # type: ignore[no-untyped-def]
+    query,
+    head_cache,
+    block_ids,
+    first_key,
+    end_key,
+    row_starts,
+    row_ends,
+    scale,
+    weighted,
+    top,
+    total,
+    TILE_KEYS: tl.constexpr,
+    LAYER: tl.constexpr,
+):
+    """Carry an online softmax over `first_key .. end_key - 1`, of which each row sees its own range."""
+    channels = tl.arange(0, LAYER.channels)
+    for tile in range(first_key // TILE_KEYS, tl.cdiv(end_key, TILE_KEYS)):
+        indices = tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
+        is_key = (indices >= first_key) & (indices < end_key)
+        if LAYER.block_size % TILE_KEYS == 0:
+            blocks = tl.load(block_ids + tile // (LAYER.block_size // TILE_KEYS))
         else:
-            is_first = channels < NUM_PAIRS
-            pairs = channels % NUM_PAIRS
-            partners = tl.where(is_first, channels + NUM_PAIRS, channels - NUM_PAIRS)
-        is_rotary = channels < 2 * NUM_PAIRS
-        partner = tl.load(query_rows[:, None] + partners[None, :], mask & is_rotary[None, :], other=0.0)
-        phases = (distances.to(tl.int64)[:, None] * tl.load(turns + pairs, is_rotary, other=0)[None, :]) >> 32
-        angles = phases.to(tl.int32).to(tl.float32) * _RADIANS_PER_PHASE_UNIT
-        sines = tl.where(is_first[None, :], 1.0, -1.0) * tl.sin(angles)
-        query = (query.to(tl.float32) * tl.cos(angles) + partner.to(tl.float32) * sines).to(query.dtype)
-    return query
+            blocks = tl.load(block_ids + indices // LAYER.block_size, is_key, other=0)
+        slots = head_cache + blocks.to(tl.int64) * LAYER.cache_block_stride
+        slots += indices % LAYER.block_size * LAYER.cache_token_stride
+        mask = is_key[:, None] & (channels < LAYER.head_size)[None, :]
+        keys = tl.load(slots[:, None] + channels[None, :], mask, other=0.0)
+        values = tl.load(slots[:, None] + LAYER.head_size + channels[None, :], mask, other=0.0)
+
+        scores = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee") * scale
+        if LAYER.soft_cap > 0:
+            scores = LAYER.soft_cap * (2.0 * tl.sigmoid(scores * (2.0 / LAYER.soft_cap)) - 1.0)
+        is_seen = (indices[None, :] >= row_starts[:, None]) & (indices[None, :] < row_ends[:, None])
+        scores = tl.where(is_seen, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores * _LOG2_E - (new_top * _LOG2_E)[:, None])
+        decay = tl.exp2((top - new_top) * _LOG2_E)
+        total = total * decay + tl.sum(weights, 1)
+        weighted = tl.dot(
+            weights.to(query.dtype), values.to(query.dtype), weighted * decay[:, None], input_precision="ieee"
+        )
+        top = new_top
+    return weighted, top, total
 
 
-@triton.jit(do_not_specialize=["num_requests", "lse_head_stride"])
-def merge_sinks_kernel(  # type: ignore[no-untyped-def]
-    output,
-    lse,
+@triton.jit(
+    do_not_specialize=["num_requests", "max_query_len", "num_edge_parts", "tops_stride"],
+    do_not_specialize_on_alignment=["block_table", "query_starts", "seq_lens", "narrow_lens", "pins", "tops"],
+)
+def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     query,
     kv_cache,
     block_table,
     query_starts,
     seq_lens,
+    narrow_lens,
     pins,
     turns,
     key_scale,
     value_scale,
     num_requests,
-    lse_head_stride,
-    LSE_TOKEN_STRIDE: tl.constexpr,
-    OUTPUT_STRIDES: tl.constexpr,
-    QUERY_STRIDES: tl.constexpr,
-    CACHE_STRIDES: tl.constexpr,
-    TABLE_STRIDE: tl.constexpr,
-    SCALE: tl.constexpr,
-    SOFT_CAP: tl.constexpr,
-    WINDOW: tl.constexpr,
-    TRAINED_LENGTH: tl.constexpr,
-    NUM_PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    NUM_KEY_SCALES: tl.constexpr,
-    NUM_VALUE_SCALES: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    max_query_len,
+    num_edge_parts,
+    output,
+    values,
+    tops,
+    sums,
+    tops_stride,
+    LAYER: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
-    TILE_CHANNELS: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    """One program serves a few tokens of one request, for all query heads of one KV head."""
-    TILE_TOKENS: tl.constexpr = TILE_ROWS // GROUP
-    tile, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    request = _find_request(query_starts, num_requests, tile, TILE_TOKENS)
-    query_start, query_end = tl.load(query_starts + request), tl.load(query_starts + request + 1)
-    first_token = query_start + (tile - query_start // TILE_TOKENS - request) * TILE_TOKENS
+    """One program serves a few tokens of one request, for all query heads of one KV head.
+
+    With an `output`, it adds the whole pin to the stock part in `values`, `tops` and `sums`. Without one it
+    writes a part there: the edge if `num_edge_parts` is 1 and it is the first, or else its share of the pin.
+    """
+    if PDL:
+        tl.extra.cuda.gdc_launch_dependents()
+    TILE_TOKENS: tl.constexpr = TILE_ROWS // LAYER.group
+    kv_head, part, num_parts = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    request, tile = _find_tile(query_starts, num_requests, max_query_len, TILE_TOKENS)
+    query_end, seq_len = tl.load(query_starts + request + 1), tl.load(seq_lens + request)
+    first_token = tl.load(query_starts + request) + tile * TILE_TOKENS
+    pin, narrow_start = tl.load(pins + request), seq_len - tl.load(narrow_lens + request)
     end_token = tl.minimum(first_token + TILE_TOKENS, query_end)
-    token_to_position = tl.load(seq_lens + request) - query_end
-    pin = tl.load(pins + request)
-    num_sinks = tl.minimum(pin, end_token + token_to_position - WINDOW)
-    if (first_token >= end_token) | (num_sinks <= 0):
+    if first_token >= end_token:
         return
 
-    rows, channels = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_CHANNELS)
-    tokens = (first_token + rows // GROUP).to(tl.int64)
-    heads = kv_head * GROUP + rows % GROUP
-    positions = tokens + token_to_position
-    is_live = (tokens < end_token) & (positions >= WINDOW)
-    is_channel = channels < HEAD_SIZE
-    mask = is_live[:, None] & is_channel[None, :]
-
-    distances = tl.maximum(positions - (tl.minimum(pin + WINDOW, TRAINED_LENGTH) - 1), 0)
-    query_rows = query + tokens * QUERY_STRIDES[0] + heads * QUERY_STRIDES[1]
-    turned = _load_turned_back(query_rows, mask, distances, turns, channels, NUM_PAIRS, INTERLEAVED)
-    score_scale = SCALE
-    if NUM_KEY_SCALES > 0:
-        score_scale *= tl.load(key_scale + kv_head % NUM_KEY_SCALES)
-    output_scale = 1.0
-    if NUM_VALUE_SCALES > 0:
-        output_scale *= tl.load(value_scale + kv_head % NUM_VALUE_SCALES)
-
-    # The online softmax starts from the window: one term whose logit is its log-sum-exp.
-    outputs = output + (tokens * OUTPUT_STRIDES[0] + heads * OUTPUT_STRIDES[1])[:, None] + channels[None, :]
-    weighted = tl.load(outputs, mask, other=0.0).to(tl.float32) / output_scale
-    top = tl.load(lse + heads * lse_head_stride + tokens * LSE_TOKEN_STRIDE, is_live, other=0.0)
-    total = tl.full((TILE_ROWS,), 1.0, tl.float32)
-    block_ids = block_table + request.to(tl.int64) * TABLE_STRIDE
-    for first_sink in range(0, num_sinks, TILE_KEYS):
-        sinks = first_sink + tl.arange(0, TILE_KEYS)
-        is_sink = sinks < num_sinks
-        blocks = tl.load(block_ids + sinks // BLOCK_SIZE, is_sink, other=0).to(tl.int64)
-        offsets = (sinks % BLOCK_SIZE).to(tl.int64) * CACHE_STRIDES[2]
-        slots = kv_cache + blocks * CACHE_STRIDES[0] + kv_head * CACHE_STRIDES[1] + offsets
-        cache_mask = is_sink[:, None] & is_channel[None, :]
-        keys = tl.load(slots[:, None] + channels[None, :], cache_mask, other=0.0).to(turned.dtype)
-        values = tl.load(slots[:, None] + HEAD_SIZE + channels[None, :], cache_mask, other=0.0)
-
-        scores = tl.dot(turned, tl.trans(keys), input_precision="ieee") * score_scale
-        if SOFT_CAP > 0:
-            scores = SOFT_CAP * (2.0 * tl.sigmoid(scores * (2.0 / SOFT_CAP)) - 1.0)
+    tokens = first_token + tl.arange(0, TILE_ROWS) // LAYER.group
+    heads = kv_head * LAYER.group + tl.arange(0, TILE_ROWS) % LAYER.group
+    is_row = tokens < end_token
+    token_to_window = seq_len - query_end - (LAYER.window - 1)
+    window_starts = tokens + token_to_window
+    if part < num_edge_parts:
+        first_key, end_key = tl.maximum(first_token + token_to_window, 0), narrow_start
+        row_starts, row_ends = window_starts, tl.zeros_like(tokens) + end_key
+        distances = tl.zeros_like(tokens)
+    else:
         # A pinned token that is still inside the window has been counted there.
-        has_left_window = is_sink[None, :] & (sinks[None, :] <= positions[:, None] - WINDOW)
-        scores = tl.where(has_left_window, scores, float("-inf"))
+        num_sinks = tl.maximum(tl.minimum(pin, end_token - 1 + token_to_window), 0)
+        share = tl.cdiv(num_sinks, (num_parts - num_edge_parts) * TILE_KEYS) * TILE_KEYS
+        first_key = (part - num_edge_parts) * share
+        end_key = tl.minimum(first_key + share, num_sinks)
+        row_starts, row_ends = tl.zeros_like(tokens), tl.minimum(window_starts, end_key)
+        cache = tl.minimum(pin + LAYER.window, LAYER.trained_length)
+        distances = tl.maximum(window_starts + LAYER.window - cache, 0)
 
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - new_top[:, None]), tl.exp(top - new_top)
-        total = total * decay + tl.sum(weights, 1)
-        weighted = tl.dot(
-            weights.to(turned.dtype),
-            values.to(turned.dtype),
-            weighted * decay[:, None],
-            input_precision="ieee",
-        )
-        top = new_top
-    tl.store(outputs, (weighted * (output_scale / total)[:, None]).to(output.dtype.element_ty), mask)
+    parts = (tokens.to(tl.int64) * LAYER.num_heads + heads) * num_parts + part
+    if output is None:
+        if first_key >= end_key:
+            tl.store(tops + parts, _NO_SCORE, is_row)
+            return
+    elif sums is None:  # noqa: SIM102 (Triton decides the outer test while it compiles)
+        if first_key >= end_key:
+            return
 
+    channels = tl.arange(0, LAYER.channels)
+    mask = is_row[:, None] & (channels < LAYER.head_size)[None, :]
+    query_rows = query + tokens.to(tl.int64) * LAYER.query_token_stride + heads * LAYER.query_head_stride
+    turned = load_turned_back(
+        query_rows, mask, distances, turns, channels, LAYER.num_pairs, LAYER.interleaved
+    )
+    scale = LAYER.scale
+    if LAYER.num_key_scales > 0:
+        scale *= tl.load(key_scale + kv_head % LAYER.num_key_scales)
+    weighted, top, total = _score_keys(
+        turned,
+        kv_cache + kv_head.to(tl.int64) * LAYER.cache_head_stride,
+        block_table + request.to(tl.int64) * LAYER.table_stride,
+        first_key,
+        end_key,
+        row_starts,
+        row_ends,
+        scale,
+        tl.zeros(turned.shape, tl.float32),
+        tl.full((TILE_ROWS,), _NO_SCORE, tl.float32),
+        tl.zeros((TILE_ROWS,), tl.float32),
+        TILE_KEYS,
+        LAYER,
+    )
+    if LAYER.num_value_scales > 0:
+        weighted *= tl.load(value_scale + kv_head % LAYER.num_value_scales)
 
-def kernel_launch(
-    output: torch.Tensor,
-    lse: torch.Tensor,
-    query: torch.Tensor,
-    kv_cache: torch.Tensor,
-    block_table: torch.Tensor,
-    query_starts: torch.Tensor,
-    seq_lens: torch.Tensor,
-    sinks: Sinks,
-    *,
-    scale: float,
-    soft_cap: float = 0.0,
-    key_scale: torch.Tensor | None = None,
-    value_scale: torch.Tensor | None = None,
-    is_prefill: bool | None = None,
-) -> tuple[tuple[int, int], dict[str, Any]]:
-    """The grid and arguments of `merge_sinks_kernel`. They depend on shapes alone, as CUDA graphs need.
-
-    `output` and `query` are `[tokens, heads, head_size]`, `lse` is `[heads, tokens]` in natural logs, and
-    `kv_cache` is `[blocks, kv_heads, block_size, key | value]`. The scales are those of an fp8 cache.
-    """
-    num_tokens, num_heads, head_size = query.shape
-    _, num_kv_heads, block_size, _ = kv_cache.shape
-    num_requests = query_starts.shape[0] - 1
-    group = num_heads // num_kv_heads
-    tile_channels = max(16, triton.next_power_of_2(head_size))
-    if is_prefill is None:
-        is_prefill = num_tokens > 16 * num_requests
-    # Prefills share each pinned key among more rows; decodes have no rows to fill a larger tile with.
-    tile_rows = max(64 if is_prefill and tile_channels <= 256 else 16, triton.next_power_of_2(group))
-    grid = (num_tokens // (tile_rows // group) + num_requests, num_kv_heads)
-    return grid, {
-        "output": output,
-        "lse": lse,
-        "query": query,
-        "kv_cache": kv_cache,
-        "block_table": block_table,
-        "query_starts": query_starts,
-        "seq_lens": seq_lens,
-        "pins": sinks.pins,
-        "turns": sinks.rotation.turns,
-        "key_scale": key_scale,
-        "value_scale": value_scale,
-        "num_requests": num_requests,
-        "lse_head_stride": lse.stride(0),
-        "LSE_TOKEN_STRIDE": lse.stride(1),
-        "OUTPUT_STRIDES": output.stride(),
-        "QUERY_STRIDES": query.stride(),
-        "CACHE_STRIDES": kv_cache.stride(),
-        "TABLE_STRIDE": block_table.stride(0),
-        "SCALE": scale,
-        "SOFT_CAP": float(soft_cap),
-        "WINDOW": sinks.window,
-        "TRAINED_LENGTH": sinks.trained_length,
-        "NUM_PAIRS": sinks.rotation.turns.shape[0],
-        "INTERLEAVED": sinks.rotation.interleaved,
-        "NUM_KEY_SCALES": 0 if key_scale is None else key_scale.numel(),
-        "NUM_VALUE_SCALES": 0 if value_scale is None else value_scale.numel(),
-        "GROUP": group,
-        "HEAD_SIZE": head_size,
-        "BLOCK_SIZE": block_size,
-        "TILE_ROWS": tile_rows,
-        "TILE_KEYS": max(16, min(64, 8192 // tile_channels)),
-        "TILE_CHANNELS": tile_channels,
-    }
+    if output is None:
+        tl.store(values + parts[:, None] * LAYER.channels + channels[None, :], weighted, mask)
+        tl.store(tops + parts, top, is_row)
+        tl.store(sums + parts, total, is_row)
+        if PDL:
+            tl.extra.cuda.gdc_wait()
+    else:
+        stock = _load_stock_part(values, tops, sums, tops_stride, tokens, heads, is_row, 1, LAYER)
+        weighted, total = _add_parts(weighted, top, total, stock[0], stock[1], stock[2])
+        _store_output(output, weighted, total, tokens, heads, is_row, LAYER)
 
 
-def merge_sinks(*args: Any, **kwargs: Any) -> None:
-    """Add the pinned tokens to a window's attention output. Takes the arguments of `kernel_launch`."""
-    grid, arguments = kernel_launch(*args, **kwargs)
-    merge_sinks_kernel[grid](**arguments)
+@triton.jit
+def _add_parts(weighted, top, total, other_weighted, other_top, other_total):  # type: ignore[no-untyped-def]
+    new_top = tl.maximum(top, other_top)
+    weight, other_weight = tl.exp(top - new_top), tl.exp(other_top - new_top)
+    weighted = weighted * weight[:, None] + other_weighted * other_weight[:, None]
+    return weighted, total * weight + other_total * other_weight
 
 
-def compile_merge_sinks(*args: Any, **kwargs: Any) -> None:
-    """Compile both forms of the kernel for tensors laid out like these, so that no request waits for one."""
-    for is_prefill in (False, True):
-        grid, arguments = kernel_launch(*args, **kwargs, is_prefill=is_prefill)
-        merge_sinks_kernel.warmup(grid=grid, **arguments)
+@triton.jit(
+    do_not_specialize=["num_requests", "num_tokens", "num_parts", "stock_tops_stride"],
+    do_not_specialize_on_alignment=["query_starts", "stock_tops"],
+)
+def merge_parts_kernel(  # type: ignore[no-untyped-def]
+    query_starts,
+    num_requests,
+    num_tokens,
+    values,
+    tops,
+    sums,
+    num_parts,
+    output,
+    stock_values,
+    stock_tops,
+    stock_sums,
+    stock_tops_stride,
+    LAYER: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    MAX_PARTS: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    PDL: tl.constexpr,
+):
+    """One program finishes a few rows. A second launch, so that no program waits for another."""
+    rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    tokens, heads = rows // LAYER.num_heads, rows % LAYER.num_heads
+    # A CUDA graph's padding is loaded too, so that no load waits for this one.
+    is_row, is_real = tokens < num_tokens, tokens < tl.load(query_starts + num_requests)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
+    stock = _load_stock_part(
+        stock_values, stock_tops, stock_sums, stock_tops_stride, tokens, heads, is_row, SEGMENTS, LAYER
+    )
+    weighted, top, total = _sum_parts(values, tops, sums, rows, num_parts, is_row, MAX_PARTS, LAYER)
+    weighted, total = _add_parts(weighted, top, total, stock[0], stock[1], stock[2])
+    _store_output(output, weighted, total, tokens, heads, is_row & is_real, LAYER)

@@ -60,9 +60,10 @@ def _apply_policy(original: Callable[..., Any], engine_args: Any, *args: Any, **
     settings = _read_settings(engine_args)
     if settings is None:
         return original(engine_args, *args, **kwargs)
-    from vllm_sink.startup.configure import apply_policy, prepare_arguments
+    from vllm_sink.startup.compatibility import check_device
+    from vllm_sink.startup.configure import apply_policy
 
-    prepare_arguments(engine_args)
+    check_device()
     vllm_config = original(engine_args, *args, **kwargs)
     apply_policy(vllm_config, settings)
     return vllm_config

@@ -1,12 +1,12 @@
 """Refuses, at start-up, every combination that the policy cannot serve exactly."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_interface import KVCacheGroup
 
@@ -37,11 +37,17 @@ def check_versions(vllm_config: VllmConfig) -> None:
 
 
 def check_device() -> None:
-    if not (current_platform.is_cuda() or is_cpu_mode()):
+    if not (current_platform.is_cuda_alike() or is_cpu_mode()):
         raise PolicyError(
-            "--kv-policy sink needs an NVIDIA GPU, and vLLM found none. "
+            "--kv-policy sink needs an NVIDIA or AMD GPU, and vLLM found none. "
             f"To try it on a CPU, set {CPU_MODE_VARIABLE}=1."
         )
+
+
+def usable_backends() -> list[AttentionBackendEnum]:
+    """In order of preference. On AMD GPUs vLLM has no paged FlashAttention."""
+    flash = [] if current_platform.is_rocm() else [AttentionBackendEnum.FLASH_ATTN]
+    return [*flash, AttentionBackendEnum.TRITON_ATTN]
 
 
 def check_engine(vllm_config: VllmConfig, policy: SinkPolicy) -> None:
@@ -67,8 +73,11 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
         yield "chunked prefill off, as a long prompt would not fit", "Drop --no-enable-chunked-prefill"
     if scheduler.scheduler_cls is not None:
         yield "another scheduler, because it brings its own", "Drop --scheduler-cls"
-    if (backend := config.attention_config.backend) is not None and backend.name != "FLASH_ATTN":
-        yield f"the {backend.name} attention backend, which would ignore the pin", "Use FLASH_ATTN"
+    if (backend := config.attention_config.backend) not in (None, *usable_backends()):
+        names = " or ".join(usable.name for usable in usable_backends())
+        yield f"the {backend.name} attention backend, which would ignore the pin", f"Use {names}"
+    if envs.VLLM_BATCH_INVARIANT is True:
+        yield "batch invariance, as its kernels split their work by the batch", "Unset VLLM_BATCH_INVARIANT"
     if envs.VLLM_USE_RUST_FRONTEND is True:
         yield "the Rust front end, which would skip the policy's checks", "Unset VLLM_USE_RUST_FRONTEND"
     for fusion in ATTENTION_FUSIONS:
@@ -91,22 +100,6 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
             f"{speculation.method} speculation at this stream limit, which its kernels cannot scan",
             f"Lower --kv-stream-limit to {MAX_SCANNED_TOKENS}",
         )
-
-
-@contextmanager
-def explaining_backend_refusals() -> Iterator[None]:
-    """Stock vLLM would turn to another backend, so its message blames a choice that the user did not make."""
-    try:
-        yield
-    except ValueError as error:
-        _, is_refusal, reasons = str(error).partition("is not valid for this configuration. Reason: ")
-        if not is_refusal:
-            raise
-        raise PolicyError(
-            f"--kv-policy sink needs FlashAttention, which cannot serve this set-up on this GPU: {reasons}. "
-            "It needs a 16-bit --dtype, and an H100, H200 or B200 for an fp8 KV cache or learned sink "
-            "logits. Change the flag or the GPU, or drop --kv-policy sink."
-        ) from None
 
 
 def check_kv_cache_groups(groups: list[KVCacheGroup], policy: SinkPolicy) -> None:

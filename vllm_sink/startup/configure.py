@@ -1,24 +1,15 @@
 """Applies the policy to an engine config that vLLM has built for the model's own length."""
 
 from vllm.config import VllmConfig
-from vllm.engine.arg_utils import EngineArgs
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_sink.policy import PolicyError, Settings
-from vllm_sink.startup.compatibility import VERSION_KEY, check_device, check_engine, plugin_version
+from vllm_sink.startup.compatibility import VERSION_KEY, check_engine, plugin_version
 from vllm_sink.startup.model_support import trained_length
 
 SINK_WORKERS = {
     "vllm.v1.worker.gpu_worker.Worker": "vllm_sink.worker.worker.SinkWorker",
     "vllm_sink.cpu.worker.TorchCpuWorker": "vllm_sink.cpu.worker.SinkCpuWorker",
 }
-
-
-def prepare_arguments(engine_args: EngineArgs) -> None:
-    """Before vLLM builds the config, where some models would choose another attention backend."""
-    check_device()
-    if engine_args.attention_backend is None and engine_args.attention_config.backend is None:
-        engine_args.attention_backend = AttentionBackendEnum.FLASH_ATTN
 
 
 def apply_policy(config: VllmConfig, settings: Settings) -> None:

@@ -1,31 +1,39 @@
 """Turns the attention layers of a loaded model into sink layers."""
 
 import functools
+from dataclasses import dataclass
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.models.utils import extract_layer_index
-from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backend import AttentionBackend, AttentionType
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
-from vllm_sink.kernels.sink_attention import Sinks
+from vllm_sink.kernels.sink_layer import Sinks
 from vllm_sink.policy import PolicyError, SinkPolicy
 from vllm_sink.scheduler.block_manager import SinkManager
+from vllm_sink.worker.attention.pinning import Workspace
 from vllm_sink.worker.rope import make_rope_exact
 
 SUPPORTED_KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
 
 
-def convert_model(
-    model: torch.nn.Module,
-    model_config: ModelConfig,
-    vllm_config: VllmConfig,
-    policy: SinkPolicy,
-    pins: torch.Tensor,
-    sink_impl_cls: type,
-) -> None:
+@dataclass(frozen=True)
+class Conversion:
+    """What the models of one worker, its target and its draft, share."""
+
+    vllm_config: VllmConfig
+    policy: SinkPolicy
+    pins: torch.Tensor
+    workspace: Workspace
+    backends: dict[type, type[AttentionBackend]]
+    """The sink backend for each stock implementation."""
+
+
+def convert_model(model: torch.nn.Module, model_config: ModelConfig, conversion: Conversion) -> None:
     """Global layers get the window and the pin; local and `--kv-full-layers` ones attend as before."""
+    vllm_config, policy = conversion.vllm_config, conversion.policy
     rotations = make_rope_exact(model, vllm_config, model_config)
     is_draft = model_config is not vllm_config.model_config
     layers = [
@@ -37,10 +45,13 @@ def convert_model(
         _check_layer(layer)
         if not is_draft and _is_kept_whole(layer, policy):
             continue
+        layer.attn_backend = _sink_backend(layer, conversion)
         is_global = _is_global(layer, vllm_config, policy)
         if is_global:
-            sinks = Sinks(pins, policy.window, policy.trained_length, rotations[layer.layer_name])
-            _attend_to_sinks(layer, sinks, sink_impl_cls)
+            sinks = Sinks(conversion.pins, policy.window, policy.trained_length, rotations[layer.layer_name])
+            layer.sliding_window = policy.window
+            layer.impl.__class__ = layer.attn_backend.get_impl_cls()
+            layer.impl.pin(layer, sinks, conversion.workspace, vllm_config)
         sink_tokens = policy.sink_tokens if is_global else None
         layer.get_kv_cache_config = functools.partial(_layer_config, layer, sink_tokens)
 
@@ -50,6 +61,14 @@ def _check_layer(layer: Attention) -> None:
         raise PolicyError(
             f"{layer.layer_name} is a {type(layer).__name__}, whose KV cache the sink policy cannot manage. "
             "Serve this model without --kv-policy sink."
+        )
+    if (
+        getattr(layer.impl, "alibi_slopes", None) is not None
+        or getattr(layer.impl, "chunk_lookback", -1) >= 0
+    ):
+        raise PolicyError(
+            f"{layer.layer_name} biases or masks its scores by position (ALiBi or chunks), which the sink "
+            "kernel does not. Serve this model without --kv-policy sink."
         )
     if layer.kv_cache_dtype not in SUPPORTED_KV_CACHE_DTYPES:
         raise PolicyError(
@@ -80,16 +99,13 @@ def _is_global(layer: Attention, vllm_config: VllmConfig, policy: SinkPolicy) ->
     return window in (None, vllm_config.cache_config.sliding_window) or window >= policy.trained_length
 
 
-def _attend_to_sinks(layer: Attention, sinks: Sinks, sink_impl_cls: type) -> None:
-    if type(layer.impl) is not sink_impl_cls.stock_impl_cls:  # type: ignore[attr-defined]
+def _sink_backend(layer: Attention, conversion: Conversion) -> type[AttentionBackend]:
+    if type(layer.impl) not in conversion.backends:
         raise PolicyError(
             f"{layer.layer_name} runs on {type(layer.impl).__name__}, which would ignore the pinned tokens. "
-            "The sink policy needs --attention-backend FLASH_ATTN."
+            "The sink policy needs --attention-backend FLASH_ATTN or TRITON_ATTN."
         )
-    layer.sliding_window = sinks.window
-    layer.impl.__class__ = sink_impl_cls
-    layer.impl.sliding_window = (sinks.window - 1, 0)
-    layer.impl.pinned = sinks
+    return conversion.backends[type(layer.impl)]
 
 
 def _layer_config(layer: Attention, sink_tokens: int | None, vllm_config: VllmConfig) -> KVCacheLayerConfig:

@@ -3,19 +3,28 @@
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import is_pinning
 from vllm_sink.worker.block_tables import Pins, SinkBlockTables
+from vllm_sink.worker.ngram import BoundedNgramSpeculator
 
 NULL_BLOCK_ID = 0
 
 
 class SinkModelRunner(GPUModelRunner):
-    sink_policy: SinkPolicy
-    pins: Pins
+    def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
+        super().__init__(vllm_config, device)
+        policy = SinkPolicy.of(vllm_config)
+        assert policy is not None
+        self.sink_policy = policy
+        self.pins = Pins(self.max_num_reqs, self.max_num_tokens, device)
+        if type(self.speculator) is NgramGPUSpeculator:
+            self.speculator.__class__ = BoundedNgramSpeculator
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)

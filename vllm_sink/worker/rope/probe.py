@@ -16,7 +16,7 @@ from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import MoERunner
 
-from vllm_sink.worker.rope.overriding import overriding
+from vllm_sink.worker.overriding import overriding
 from vllm_sink.worker.rope.spectrum import UnsupportedRope
 
 NUM_POSITIONS = 16

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from vllm.config import ModelConfig
 
-from vllm_sink.worker.rope.overriding import overriding
+from vllm_sink.worker.overriding import overriding
 from vllm_sink.worker.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRope, sample_positions
 
 ALL_LAYERS = "all_layers"

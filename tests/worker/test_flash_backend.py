@@ -70,7 +70,8 @@ def choose_backends_as_an_a100():
 
 def test_what_the_gpu_cannot_do_is_refused_with_the_way_out():
     options = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
-    with pytest.raises(EngineError, match=r"needs FlashAttention.*kv_cache_dtype not supported.*H100"):
+    causes = r"FLASH_ATTN: .*kv_cache_dtype not supported.*TRITON_ATTN: .*head_size.*--kv-cache-dtype"
+    with pytest.raises(EngineError, match=causes):
         Engine(tiny_model(), POLICY, setup=choose_backends_as_an_a100, **options).close()
 
 

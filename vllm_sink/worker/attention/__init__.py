@@ -1,0 +1,1 @@
+"""vLLM's attention backends, extended by a window that costs nothing and by the pinned tokens."""

@@ -1,0 +1,41 @@
+"""Chooses each layer's attention backend while the model loads, when its heads and features are known."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from vllm_sink.policy import PolicyError
+from vllm_sink.startup.compatibility import usable_backends
+from vllm_sink.worker.overriding import overriding
+
+logger = init_logger("vllm.sink")
+
+
+@contextmanager
+def choosing_backends() -> Iterator[None]:
+    """vLLM's own order of preference includes backends that would ignore the pinned tokens."""
+    choose = functools.partial(_choose, current_platform.get_attn_backend_cls)
+    with overriding(current_platform, "get_attn_backend_cls", choose):
+        yield
+
+
+def _choose(validate: Callable[..., str], selected: AttentionBackendEnum | None, **layer: Any) -> str:
+    refusals = []
+    for backend in usable_backends() if selected is None else [selected]:
+        try:
+            path = validate(backend, **layer)
+        except ValueError as error:
+            refusals.append(f"{backend.name}: {str(error).rpartition('Reason: ')[2]}")
+            continue
+        if refusals:
+            logger.info_once("KV policy sink attends on %s, and not on %s.", backend.name, refusals[0])
+        return path
+    raise PolicyError(
+        f"--kv-policy sink has no attention backend for this model on this device. {'; '.join(refusals)}. "
+        "Change --attention-backend, --dtype or --kv-cache-dtype, or drop --kv-policy sink."
+    )

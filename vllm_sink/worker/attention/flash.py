@@ -1,0 +1,78 @@
+"""FlashAttention, which returns the log-sum-exp that the sink kernel needs."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention import Attention
+from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
+from vllm.v1.attention.backends import flash_attn
+from vllm.v1.attention.backends.flash_attn import (
+    FlashAttentionBackend,
+    FlashAttentionImpl,
+    FlashAttentionMetadata,
+    FlashAttentionMetadataBuilder,
+)
+
+from vllm_sink.kernels.sink_layer import Parts
+from vllm_sink.worker.attention.narrowing import NarrowingBuilder, stock_window
+from vllm_sink.worker.attention.pinning import PinningImpl
+from vllm_sink.worker.overriding import overriding
+
+
+class SinkFlashAttentionImpl(PinningImpl, FlashAttentionImpl):
+    def attend_to_window(
+        self,
+        layer: Attention,
+        query: torch.Tensor,
+        kv_cache: torch.Tensor,
+        metadata: FlashAttentionMetadata,
+        output: torch.Tensor,
+    ) -> Parts:
+        """The stock causal call, but for the window and the log-sum-exp."""
+        keys, values = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
+        descale_shape = (metadata.query_start_loc.shape[0] - 1, self.num_kv_heads)
+        query_descale = None
+        if self.supports_quant_query_input:
+            query_descale = self._descale(layer._q_scale, layer._q_scale_float, descale_shape)
+        _, lse = flash_attn.flash_attn_varlen_func(
+            q=query,
+            k=canonicalize_singleton_dim_strides(keys),
+            v=canonicalize_singleton_dim_strides(values),
+            out=output,
+            cu_seqlens_q=metadata.query_start_loc,
+            max_seqlen_q=metadata.max_query_len,
+            seqused_k=metadata.seq_lens,
+            max_seqlen_k=metadata.max_seq_len,
+            softmax_scale=self.scale,
+            causal=True,
+            window_size=list(stock_window(metadata.sink_step, self.pinned.window)),
+            block_table=metadata.block_table,
+            softcap=self.logits_soft_cap,
+            scheduler_metadata=metadata.scheduler_metadata,
+            fa_version=self.vllm_flash_attn_version,
+            q_descale=query_descale,
+            k_descale=self._descale(layer._k_scale, layer._k_scale_float, descale_shape),
+            v_descale=self._descale(layer._v_scale, layer._v_scale_float, descale_shape),
+            num_splits=metadata.max_num_splits,
+            s_aux=self.sinks,
+            return_softmax_lse=True,
+        )
+        return Parts(output, lse)
+
+
+class SinkFlashAttentionBuilder(NarrowingBuilder, FlashAttentionMetadataBuilder):
+    def _get_scheduler_metadata(self, **arguments: Any) -> torch.Tensor | None:
+        """FlashAttention 3 plans its tiles ahead, and must do so for the window that this step gives it."""
+        window = self.aot_sliding_window if self.step is None else stock_window(self.step, self.window)
+        with overriding(self, "aot_sliding_window", window):
+            return super()._get_scheduler_metadata(**arguments)
+
+
+class SinkFlashAttentionBackend(FlashAttentionBackend):
+    @staticmethod
+    def get_impl_cls() -> type[SinkFlashAttentionImpl]:
+        return SinkFlashAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[SinkFlashAttentionBuilder]:
+        return SinkFlashAttentionBuilder
