@@ -19,3 +19,11 @@ os.environ.update(
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def dummy():
+    from vllm_sink.tools.bench.dummy import dummy_model
+
+    with dummy_model("tiny") as model:
+        yield model

@@ -2,33 +2,19 @@
 
 import functools
 
+from vllm_sink.compat import index
+from vllm_sink.compat.install import install
 from vllm_sink.cpu import environment
 
 
 @functools.cache
 def register() -> None:
     """Add the `--kv-*` flags. Everything else waits until an engine turns the policy on."""
-    from vllm_sink.patches import engine_args
+    from vllm_sink.startup.engine_args import is_vllm_supported
 
-    engine_args.install()
-    # Another vLLM may lack what the other patches wrap. It still serves with the policy off.
-    if engine_args.is_vllm_supported():
-        from vllm_sink.patches import (
-            capacity_messages,
-            draft_length,
-            frontend_activation,
-            pickled_arguments,
-            prompt_hashing,
-        )
-
-        for patch in (
-            capacity_messages,
-            draft_length,
-            frontend_activation,
-            pickled_arguments,
-            prompt_hashing,
-        ):
-            patch.install()
+    install(index.GATES)
+    if is_vllm_supported():
+        install(index.ENGINE)
 
 
 def cpu_platform() -> str | None:

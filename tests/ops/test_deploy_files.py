@@ -15,7 +15,7 @@ from ops.chart import CHART
 from ops.programs import DEPLOY, ROOT, run
 from packaging.requirements import Requirement
 
-from vllm_sink.metrics import catalog
+from vllm_sink.server.metrics import catalog
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 ALERT_TESTS = Path(__file__).with_name("alerts_test.yaml")

@@ -7,9 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from vllm.engine.arg_utils import EngineArgs
-
-from vllm_sink.patches import wrap
+from vllm_sink.compat.patch import wrap
 
 MAX_NUM_BATCHED_TOKENS = 512
 MAX_NUM_SEQS = 16
@@ -22,4 +20,4 @@ def _small_batches(original: Callable[..., Any], *args: Any, **kwargs: Any) -> t
 
 @functools.cache
 def install() -> None:
-    wrap(EngineArgs, "get_batch_defaults", _small_batches)
+    wrap("vllm.engine.arg_utils:EngineArgs.get_batch_defaults", _small_batches)

@@ -11,7 +11,7 @@ from typing import Any
 
 from triton.runtime import interpreter
 
-from vllm_sink.patches import wrap
+from vllm_sink.compat.patch import wrap
 
 
 @functools.cache
@@ -22,7 +22,7 @@ def _patch_once(original: Callable[..., Any], kernel: Callable[..., Any]) -> Any
 
 @functools.cache
 def install() -> None:
-    wrap(interpreter, "_patch_lang", _patch_once)
+    wrap("triton.runtime.interpreter:_patch_lang", _patch_once)
     # Its overflow checks cost several operations for each integer one, and are never asserted.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)

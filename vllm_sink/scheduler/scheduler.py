@@ -11,13 +11,12 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
-from vllm_sink.metrics.stats import SinkStats
-from vllm_sink.metrics.transport import attach
 from vllm_sink.policy import PIN_ARG, SinkPolicy
 from vllm_sink.scheduler.block_hashes import PinnedHashes
 from vllm_sink.scheduler.block_manager import SinkManager, is_pinning
 from vllm_sink.scheduler.capacity import Capacity, block_bytes, pin_ceiling
 from vllm_sink.scheduler.horizon import Horizon, Jump
+from vllm_sink.scheduler.stats import SinkStats, attach
 from vllm_sink.startup.compatibility import check_kv_cache_groups
 
 # Under vLLM's logger, to take its handlers and level.

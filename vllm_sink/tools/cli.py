@@ -47,7 +47,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parse(sys.argv[1:] if argv is None else argv)
+    return run(parse(sys.argv[1:] if argv is None else argv))
+
+
+def run(args: argparse.Namespace) -> int:
+    """Runs a parsed command, and gives its exit status."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         # Unwind as for Ctrl-C, so that servers and temporary files are cleaned up.
         signal.signal(number, lambda number, _: sys.exit(128 + number))

@@ -1,14 +1,20 @@
-"""Rows of figures against their baselines, as a table, JSON and a plot."""
+"""Runs a suite of benchmarks, and reports its figures against their baselines as a table, JSON and a plot."""
 
+import argparse
+import logging
 import os
 import platform
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from vllm_sink.tools import output
-from vllm_sink.tools.processes import has_gpu
+from vllm_sink.tools import arguments, output
+from vllm_sink.tools.errors import UserError
+from vllm_sink.tools.processes import has_gpu, vllm_environment
 
 VERDICTS = {True: "met", False: "MISSED", None: ""}
 COLORS = {True: "tab:green", False: "tab:red", None: "tab:gray"}
@@ -45,6 +51,38 @@ class Row:
         if self.at_most is not None:
             return f"≤ {self.at_most:g}x"
         return "" if self.at_least is None else f"≥ {self.at_least:g}x"
+
+
+Measure = Callable[[argparse.Namespace, list[str]], tuple[dict[str, Any], list[Row]]]
+
+
+def add_arguments(parser: argparse.ArgumentParser, suite: str, groups: Sequence[str]) -> None:
+    parser.add_argument(
+        "--rows", nargs="+", metavar="GROUP", help=f"measure only these ({', '.join(groups)})"
+    )
+    arguments.add_json(parser)
+    arguments.add_plot(parser, f"bench-{suite}.png")
+
+
+def run_suite(args: argparse.Namespace, suite: str, groups: Sequence[str], measure: Measure) -> None:
+    """`measure(args, groups)` gives the setting to print in the title, and the rows."""
+    if unknown := set(args.rows or ()) - set(groups):
+        raise UserError(f"The {suite} suite has no rows named {min(unknown)}. It has {', '.join(groups)}.")
+    if not has_gpu():
+        # More threads would contend with the API server and the client, and the figures would scatter.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.update(vllm_environment())
+    # Parts of vLLM run in this process, and log and print.
+    logging.disable(logging.WARNING)
+    with redirect_stdout(sys.stderr):
+        setting, rows = measure(args, [group for group in groups if group in (args.rows or groups)])
+    setting = {"suite": suite, "hardware": hardware(), **setting}
+    title = ", ".join(f"{key}: {value}" for key, value in setting.items() if value)
+    with redirect_stdout(sys.stderr) if args.json else nullcontext():
+        print_rows(title, rows)
+    if args.json:
+        output.print_json(as_json(setting, rows))
+    plot_rows(args.plot or Path(f"bench-{suite}.png"), title, rows)
 
 
 def tokens_text(num_tokens: int) -> str:

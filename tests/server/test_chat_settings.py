@@ -1,0 +1,126 @@
+"""Servers that are set otherwise than the shared one."""
+
+import sys
+
+import pytest
+from support import server as server_module
+from support.engine import Engine, EngineError, sampling_params
+from support.server import serve
+from support.tiny import DEFAULTS, byte_tokenizer
+
+from server.chatting import (
+    CACHE,
+    LENGTH_ERROR,
+    ROUTES,
+    SINK_TOKENS,
+    SYSTEM,
+    WINDOW,
+    ask,
+    assistant,
+    error_of,
+    history,
+    model,
+    usage_of,
+    user,
+)
+
+
+def test_the_servers_settings_apply_until_a_request_says_otherwise():
+    flags = ["--kv-policy", "sink", "--kv-window", WINDOW, "--kv-pin", "none", "--kv-overflow", "none"]
+    with serve(model(), *flags, "--override-generation-config", '{"max_new_tokens": 5}') as server:
+        for route in ROUTES:
+            assert error_of(ask(server, route, history(3))).startswith(f"{LENGTH_ERROR}{CACHE} ")
+        options = {"kv_overflow": "history"}
+        usage = usage_of(ask(server, "chat", history(3), options=options, max_tokens=None, ignore_eos=True))
+        assert (usage["kv_pinned_tokens"], usage["output"]) == (SINK_TOKENS, 5)
+        usage = usage_of(ask(server, "chat", history(3), options={**options, "kv_pin": "system"}))
+        assert usage["kv_pinned_tokens"] > len(SYSTEM)
+
+
+def run_with_patches_installed(argv):
+    """As if the process held another engine with the policy on."""
+    from vllm.entrypoints.cli.main import main
+
+    from vllm_sink.compat import index
+    from vllm_sink.compat.install import install
+
+    install(index.SERVER)
+    sys.argv = argv
+    main()
+
+
+@pytest.mark.slow
+def test_the_patches_leave_an_engine_without_the_policy_alone(monkeypatch):
+    monkeypatch.setattr(server_module, "_run_vllm", run_with_patches_installed)
+    with serve(model(), "--max-model-len", 300) as server:
+        for route in ROUTES:
+            for stream in (False, True):
+                response = ask(server, route, history(1), options={"kv_sink_tokens": -1}, stream=stream)
+                assert "kv_" not in str(usage_of(response))
+            assert "--kv-" not in error_of(ask(server, route, history(1, newest="x" * 300)))
+        assert usage_of(ask(server, "chat", history(9), truncate_prompt_tokens=-1))["prompt"] == 299
+        (card,) = server.client.models.list().data
+        assert card.max_model_len == 300 and not hasattr(card, "kv_stream_limit")
+
+
+@pytest.mark.slow
+def test_a_trained_model_obeys_a_300_token_system_prompt_after_ten_windows():
+    window = 128
+    rules = " ".join(f"Rule {number}: be polite and brief." for number in range(30))
+    messages = [{"role": "system", "content": f"{rules} The pass code is 7431."}]
+    for day in range(55):
+        messages += [user(f"How is the weather on day {day}?"), assistant("It is mild and dry.")]
+    messages += [user("What is the pass code?"), assistant("The pass code is")]
+    flags = ["--kv-policy", "sink", "--kv-window", window, "--kv-max-sink-tokens", 512]
+    with serve("HuggingFaceTB/SmolLM2-135M-Instruct", *flags, "--kv-cache-memory-bytes", 2**28) as server:
+        fields = {"continue_final_message": True, "add_generation_prompt": False, "max_tokens": 6}
+        pinned, unpinned = (
+            ask(server, "chat", messages, options=options, **fields) for options in (None, {"kv_pin": "none"})
+        )
+    usage = usage_of(pinned)
+    assert usage["kv_pinned_tokens"] > 300 and usage["kv_evicted_tokens"] > 10 * window
+    assert "7431" in pinned.json()["choices"][0]["message"]["content"]
+    assert "7431" not in unpinned.json()["choices"][0]["message"]["content"]
+
+
+def save_vision_model(folder):
+    import transformers
+
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<unused319>"]})
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=28, patch_size=14, **shape),
+        text_config=transformers.MistralConfig(sliding_window=None, **DEFAULTS),
+        image_token_index=319,
+        architectures=["LlavaForConditionalGeneration"],
+    )
+    config.save_pretrained(folder)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
+    options = {
+        "patch_size": 14,
+        "vision_feature_select_strategy": "default",
+        "num_additional_image_tokens": 1,
+    }
+    transformers.LlavaProcessor(images, tokenizer, image_token="<unused319>", **options).save_pretrained(
+        folder
+    )
+
+
+@pytest.mark.slow
+def test_a_prompt_with_an_image_is_served_only_while_it_fits_the_cache(tmp_path):
+    def describe(llm, length):
+        from PIL import Image
+
+        prompt = {
+            "prompt": "<unused319>" + "x" * length,
+            "multi_modal_data": {"image": Image.new("RGB", (28, 28))},
+        }
+        return len(llm.generate(prompt, sampling_params(), use_tqdm=False)[0].outputs[0].token_ids)
+
+    save_vision_model(tmp_path)
+    with Engine(tmp_path, {"window": WINDOW}, load_format="dummy") as engine:
+        with pytest.raises(EngineError, match="images, audio or video must fit the cache"):
+            engine.call(describe, CACHE)
+        # The engine never saw the image, so it must be sent again.
+        assert engine.call(describe, 10) == 1

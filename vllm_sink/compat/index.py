@@ -1,0 +1,30 @@
+"""Every patch, by its module in this package and by the time at which it is applied."""
+
+# When vLLM loads its plugins, whatever its version. They find out whether the policy is asked for.
+GATES = ("startup.engine_args", "startup.pickled_arguments")
+
+# At the same time, if this vLLM is supported. They do nothing for an engine without the policy.
+ENGINE = (
+    "startup.draft_length",
+    "startup.capacity_messages",
+    "server.activation",
+    "speedups.prompt_hashes",
+)
+
+# When the first renderer with the policy on is built.
+SERVER = (
+    "server.http_admission",
+    "server.harmony",
+    "server.engine_admission",
+    "server.sessions",
+    "server.usage",
+    "server.reported_length",
+    "server.metrics.exporter",
+    "speedups.token_reuse",
+    "speedups.packed_ids",
+    "speedups.detokenizer_text",
+    "speedups.chat_stream_records",
+    "speedups.responses_text",
+    "speedups.parser_history",
+    "speedups.hermes_sent_text",
+)

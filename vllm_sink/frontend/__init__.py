@@ -1,1 +1,0 @@
-"""Requests in, responses out: pins, validation and usage."""

@@ -1,1 +1,0 @@
-"""Counters in the engine, exporters in the server."""

@@ -1,0 +1,1 @@
+"""The API server, or the offline `LLM`: pins, admission, usage and metrics."""

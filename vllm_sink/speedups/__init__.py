@@ -1,0 +1,1 @@
+"""Optional patches that spare vLLM repeated work on long streams. Answers are the same without them."""
