@@ -3,6 +3,7 @@
 import http.client
 import io
 import json
+import re
 import select
 import time
 from collections import Counter
@@ -13,12 +14,13 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from vllm_sink.policy import PIN_ARG
 from vllm_sink.tools.bench.dummy import Message
 from vllm_sink.tools.bench.setups import MODEL_NAME
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.server import Server, failure_in
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.05
 RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 STARTED, GENERATED = "vllm:time_to_first_token_seconds_count", "vllm:generation_tokens_total"
 TOKEN_GAP = "vllm:inter_token_latency_seconds"
@@ -27,9 +29,12 @@ TOKEN_GAP = "vllm:inter_token_latency_seconds"
 class Call:
     """A request whose body is ready beforehand, so that the client's own work stays out of the figures."""
 
-    def __init__(self, server: Server, prompt: list[int] | list[Message], max_tokens: int = 1) -> None:
+    def __init__(
+        self, server: Server, prompt: list[int] | list[Message], max_tokens: int = 1, pin: int | None = None
+    ) -> None:
         is_chat = isinstance(prompt[0], dict)
-        body = {"messages" if is_chat else "prompt": prompt, "max_tokens": max_tokens}
+        body: dict[str, Any] = {"messages" if is_chat else "prompt": prompt, "max_tokens": max_tokens}
+        body |= {} if pin is None else {"vllm_xargs": {PIN_ARG: pin}}
         self._path = "/v1/chat/completions" if is_chat else "/v1/completions"
         self._body = json.dumps(body | {"ignore_eos": True, "temperature": 0}, separators=(",", ":")).encode()
         self._headers = {**server.client.headers, "content-type": "application/json"}
@@ -68,6 +73,8 @@ class Decoding:
     streams: float
     step_ms: float
     tokens_per_second: float
+    generated: float
+    """Tokens that a stream had generated, averaged over the streams and the steps."""
 
 
 class Streams:
@@ -76,30 +83,37 @@ class Streams:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._calls: list[Call] = []
-        self._started_before = server.metrics()[STARTED]
+        self._before = server.metrics()
 
-    def add(self, prompts: Iterable[list[int]], max_tokens: int) -> None:
-        self._calls += (Call(self._server, prompt, max_tokens).send() for prompt in prompts)
+    def add(self, prompts: Iterable[list[int]], max_tokens: int, pin: int | None = None) -> None:
+        self._calls += (Call(self._server, prompt, max_tokens, pin).send() for prompt in prompts)
 
-    def keep(self, count: int) -> None:
-        while len(self._calls) > count:
+    def close(self) -> None:
+        while self._calls:
             self._calls.pop().close()
 
-    def measure(self, seconds: float) -> Decoding:
+    def measure(self, midpoint: int) -> Decoding:
+        """Time the steps on both sides of the one at which a stream has generated `midpoint` tokens.
+
+        Under full attention each step is slower than the last, so their mean is that of the midpoint.
+        """
         before, start = self.settle(), time.perf_counter()
-        time.sleep(seconds)
-        while (after := self._metrics())[GENERATED] == before[GENERATED]:
+        streams = before[RUNNING]
+        first = (before[GENERATED] - self._before[GENERATED]) / streams
+        num_steps = max(2 * (midpoint - first), midpoint)
+        while (after := self._metrics())[GENERATED] - before[GENERATED] < num_steps * streams:
             time.sleep(POLL_SECONDS)
         elapsed, change = time.perf_counter() - start, after - before
         step = change[f"{TOKEN_GAP}_sum"] / change[f"{TOKEN_GAP}_count"]
-        return Decoding(min(before[RUNNING], after[RUNNING]), 1000 * step, change[GENERATED] / elapsed)
+        generated = first + change[GENERATED] / streams / 2
+        return Decoding(min(streams, after[RUNNING]), 1000 * step, change[GENERATED] / elapsed, generated)
 
     def settle(self) -> Counter[str]:
         """Wait until all have arrived, none is in prefill, and several steps have admitted no other."""
         since = now = self._metrics()
         while True:
             has_arrived = now[RUNNING] + now[WAITING] == len(self._calls)
-            is_decoding = now[STARTED] - self._started_before >= now[RUNNING]
+            is_decoding = now[STARTED] - self._before[STARTED] >= now[RUNNING]
             if not (has_arrived and is_decoding and now[STARTED] == since[STARTED]):
                 since = now
             elif now[GENERATED] - since[GENERATED] >= 4 * now[RUNNING]:
@@ -120,13 +134,18 @@ def streams_on(server: Server) -> Iterator[Streams]:
     try:
         yield streams
     finally:
-        streams.keep(0)
+        streams.close()
     streams.settle()
 
 
 def cache_config(server: Server) -> dict[str, str]:
     families = text_string_to_metric_families(server.client.get("/metrics").text)
     return next(family.samples[0].labels for family in families if family.name == "vllm:cache_config_info")
+
+
+def attention_backend(server: Server) -> str:
+    """From vLLM's table of layers. Triton's, which serves every layer, sorts last if a model mixes two."""
+    return max(re.findall(r"attention +\| +\d+ \| (\w+)", server.log()))
 
 
 def bench_serve(server: Server, tokenizer: str, **options: int) -> dict[str, Any]:

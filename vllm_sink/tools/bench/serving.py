@@ -1,103 +1,48 @@
-"""The policy beside stock vLLM on one device. Every length is a multiple of the cache."""
+"""The policy beside stock vLLM on one device: which servers run which workload, and the rows that result."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from statistics import median
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vllm_sink.tools.bench.dummy import DummyModel
-from vllm_sink.tools.bench.load import Decoding, bench_serve, cache_config, first_token_ms, streams_on
+from vllm_sink.tools.bench.load import attention_backend
 from vllm_sink.tools.bench.report import Row, tokens_text
-from vllm_sink.tools.bench.setups import FULL, WINDOW, Setups
-from vllm_sink.tools.errors import UserError
+from vllm_sink.tools.bench.setups import FULL, SHARED_PIN_CACHES, WINDOW, Setup, Setups
+from vllm_sink.tools.bench.workloads import (
+    CHAT_MESSAGES,
+    COLD_LENGTH,
+    MAX_STREAMS,
+    MESSAGES_PER_CACHE,
+    MIXED_LENGTH,
+    SHORT_STREAMS,
+    STREAM_LENGTHS,
+    Step,
+    Workloads,
+)
 from vllm_sink.tools.output import note
 from vllm_sink.tools.processes import has_gpu
-from vllm_sink.tools.server import Server
 
 CUTTING = "client-side cutting"
-MAX_STREAMS = 256
 # In CPU mode, a pool that holds one of the longest streams under full attention.
 CPU_POOL_CACHES = 48
-MEASURED_SECONDS = 2
-WARM_TURNS = 7
-# In caches: 32k, 128k and 4M tokens for a cache of 4k.
-STREAM_LENGTHS, COLD_LENGTH = (8, 32), 1024
-MESSAGES_PER_CACHE, CHAT_MESSAGES = 16, 392
 
+# By the name of the server.
 Results = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Workloads:
-    setups: Setups
-    batches: Sequence[int]
-
-    def decode(self, server: Server, name: str) -> dict[int, Decoding]:
-        """Step times with every stream's cache full."""
-        cache, steps = self.setups.cache, {}
-        with streams_on(server) as streams:
-            streams.add((self._ids(cache + 1, "decode", i) for i in range(max(self.batches))), 2 * cache)
-            for batch in sorted(self.batches, reverse=True):
-                streams.keep(batch)
-                steps[batch] = streams.measure(MEASURED_SECONDS)
-                if steps[batch].streams != batch:
-                    raise UserError(f"Only {steps[batch].streams:g} streams fit. Name fewer with --batches.")
-        return steps
-
-    def prefill(self, server: Server, name: str) -> float:
-        """Prompts short enough that the horizon skips nothing."""
-        model = self.setups.model
-        length = min(4, model.config.get("num_hidden_layers", 1)) * self.setups.cache
-        sizes = {"input_len": length, "output_len": 1, "num_prompts": 8}
-        return bench_serve(server, model.write(), seed=1, **sizes)["total_token_throughput"]
-
-    def short(self, server: Server, name: str) -> float:
-        cache = self.setups.cache
-        sizes = {"input_len": cache // 4, "output_len": cache // 32, "num_prompts": 32, "max_concurrency": 16}
-        return float(bench_serve(server, self.setups.model.write(), seed=2, **sizes)["mean_e2el_ms"])
-
-    def capacity(self, server: Server, name: str) -> dict[int, Decoding]:
-        """Offer more long streams than the pool holds."""
-        cache, config, results = self.setups.cache, cache_config(server), {}
-        pool = int(config["num_gpu_blocks"]) * int(config["block_size"])
-        for length in (cache * multiple for multiple in STREAM_LENGTHS):
-            # Under the policy, streams may share what they have evicted. That only makes filling quick.
-            shared = self._ids(length - cache, "shared") if name == "sink" else []
-            if shared:
-                first_token_ms(server, shared)
-            own = length - len(shared)
-            count = min(pool // own, MAX_STREAMS) + 1
-            with streams_on(server) as streams:
-                streams.add((shared + self._ids(own, length, i) for i in range(count)), cache)
-                results[length] = streams.measure(MEASURED_SECONDS)
-        return results
-
-    def chat(self, server: Server, name: str) -> tuple[float, float]:
-        """The first turn that the server sees of a long chat, and the median of the next ones."""
-        length = self.setups.cache // MESSAGES_PER_CACHE
-        chat = self.setups.model.chat(CHAT_MESSAGES + 2 * WARM_TURNS, "chat", length)
-        turns = [chat[:end] for end in range(CHAT_MESSAGES, len(chat) + 1, 2)]
-        if name == "full":
-            turns = [turn[:1] + turn[1 - MESSAGES_PER_CACHE :] for turn in turns]
-        cold, *warm = (first_token_ms(server, turn) for turn in turns)
-        return cold, median(warm)
-
-    def cold(self, server: Server, name: str) -> float:
-        return first_token_ms(server, self._ids(COLD_LENGTH * self.setups.cache, "cold"))
-
-    def warm_up(self, server: Server) -> None:
-        first_token_ms(server, self._ids(2 * self.setups.cache, "warm-up"))
-        first_token_ms(server, self.setups.model.chat(2, "warm-up", 16))
-
-    def _ids(self, num_tokens: int, *seed: object) -> list[int]:
-        return self.setups.model.token_ids(num_tokens, seed)
+def _against_ceiling(measure: str, ours: Step, theirs: Step, at_most: float | None = None) -> Row:
+    against = f"{FULL} over {theirs.length:,.0f} tokens"
+    return Row(measure, ours.milliseconds, against, theirs.milliseconds, "ms", at_most)
 
 
 def _decode_rows(results: Results, cache: int) -> Iterator[Row]:
     for batch, ours in sorted(results["sink"].items()):
-        theirs = results["window"][batch].step_ms
-        yield Row(f"Decode step, batch {batch}", ours.step_ms, WINDOW, theirs, "ms", at_most=1.02)
+        measure = f"Decode step, batch {batch}"
+        yield _against_ceiling(measure, ours, results["full"][batch], at_most=1.02)
+        yield Row(
+            measure, ours.milliseconds, WINDOW, results["window"][batch].milliseconds, "ms", at_most=1.02
+        )
 
 
 def _prefill_rows(results: Results, cache: int) -> Iterator[Row]:
@@ -119,7 +64,21 @@ def _short_rows(results: Results, cache: int) -> Iterator[Row]:
 def _pin_rows(results: Results, cache: int) -> Iterator[Row]:
     for batch, ours in sorted(results["pin"].items()):
         measure = f"Decode step with a {cache // 2:,}-token pin, batch {batch}"
-        yield Row(measure, ours.step_ms, "a 16-token pin", results["sink"][batch].step_ms, "ms", at_most=1.1)
+        short_pin = results["sink"][batch].milliseconds
+        yield Row(measure, ours.milliseconds, "a 16-token pin", short_pin, "ms", at_most=1.05)
+
+
+def _shared_rows(results: Results, cache: int) -> Iterator[Row]:
+    for batch, ours in sorted(results["sink"].items()):
+        measure = f"Decode step with a shared {SHARED_PIN_CACHES * cache:,}-token pin, batch {batch}"
+        yield _against_ceiling(measure, ours, results["full"][batch])
+
+
+def _mixed_rows(results: Results, cache: int) -> Iterator[Row]:
+    measure = (
+        f"Decode step, one {tokens_text(MIXED_LENGTH * cache)}-token stream among {SHORT_STREAMS} short ones"
+    )
+    yield _against_ceiling(measure, results["sink"], results["full"])
 
 
 def _chat_rows(results: Results, cache: int) -> Iterator[Row]:
@@ -135,12 +94,14 @@ def _cold_rows(results: Results, cache: int) -> Iterator[Row]:
 
 
 # A group of rows: its workload, the servers that run it, and how the results are compared.
-GROUPS: dict[str, tuple[str, tuple[str, str], Callable[[Results, int], Iterator[Row]]]] = {
-    "decode": ("decode", ("sink", "window"), _decode_rows),
+GROUPS: dict[str, tuple[str, tuple[str, ...], Callable[[Results, int], Iterator[Row]]]] = {
+    "decode": ("decode", ("sink", "full", "window"), _decode_rows),
     "prefill": ("prefill", ("sink", "window"), _prefill_rows),
     "capacity": ("capacity", ("sink", "full"), _capacity_rows),
     "short": ("short", ("sink", "full"), _short_rows),
     "pin": ("decode", ("sink", "pin"), _pin_rows),
+    "shared": ("shared", ("sink", "full"), _shared_rows),
+    "mixed": ("mixed", ("sink", "full"), _mixed_rows),
     "chat": ("chat", ("sink", "full"), _chat_rows),
     "cold": ("cold", ("sink", "window"), _cold_rows),
 }
@@ -149,7 +110,7 @@ GROUPS: dict[str, tuple[str, tuple[str, str], Callable[[Results, int], Iterator[
 def measure(
     model: DummyModel, cache: int, batches: Sequence[int], flags: Sequence[str], groups: Sequence[str]
 ) -> list[Row]:
-    """One server at a time, each started once."""
+    """One server at a time. A baseline runs twice if vLLM gives it another backend than the policy has."""
     sizes = [f"--max-num-seqs={MAX_STREAMS}"]
     if not has_gpu():
         sizes = [
@@ -168,13 +129,33 @@ def measure(
         "pin": setups.sink(limit, pin=cache // 2),
     }
     results: dict[str, Results] = defaultdict(dict)
+    on_default: dict[str, Results] = defaultdict(dict)
+    default_backends, policy_backend = set(), None
     for name, setup in by_name.items():
-        if wanted := dict.fromkeys(GROUPS[group][0] for group in groups if name in GROUPS[group][1]):
-            with setup.serve() as server:
-                workloads.warm_up(server)
-                for workload in wanted:
-                    results[workload][name] = getattr(workloads, workload)(server, name)
-                    note(f"  {workload}: {results[workload][name]}")
-    return [
-        row for workload, _, rows in map(GROUPS.__getitem__, groups) for row in rows(results[workload], cache)
-    ]
+        if not (wanted := dict.fromkeys(GROUPS[group][0] for group in groups if name in GROUPS[group][1])):
+            continue
+        backend, measured = _run(setup, name, workloads, wanted)
+        policy_backend, same_backend = policy_backend or backend, measured
+        if backend != policy_backend:
+            default_backends.add(backend)
+            _, same_backend = _run(setup.on_backend(policy_backend), name, workloads, wanted)
+        for workload in wanted:
+            results[workload][name], on_default[workload][name] = same_backend[workload], measured[workload]
+
+    def rows_of(results: dict[str, Results]) -> list[Row]:
+        return [row for group in groups for row in GROUPS[group][2](results[GROUPS[group][0]], cache)]
+
+    rows, suffix = rows_of(results), f", on {' or '.join(sorted(default_backends))}"
+    others = (row for row in rows_of(on_default) if row not in rows)
+    return rows + [replace(row, against=row.against + suffix, at_most=None, at_least=None) for row in others]
+
+
+def _run(setup: Setup, name: str, workloads: Workloads, wanted: Iterable[str]) -> tuple[str, dict[str, Any]]:
+    """The server's attention backend, and what each workload measured."""
+    measured = {}
+    with setup.serve() as server:
+        workloads.warm_up(server)
+        for workload in wanted:
+            measured[workload] = getattr(workloads, workload)(server, name)
+            note(f"  {workload}: {measured[workload]}")
+        return attention_backend(server), measured

@@ -14,6 +14,7 @@ from vllm_sink.tools.server import Server, serve
 
 MODEL_NAME = "bench"
 WINDOW, FULL = "sliding window", "full attention"
+SHARED_PIN_CACHES = 2
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Setup:
     description: str
     model: str
     flags: tuple[str, ...]
+
+    def on_backend(self, name: str) -> "Setup":
+        return Setup(
+            f"{self.description}, on {name}", self.model, (*self.flags, f"--attention-backend={name}")
+        )
 
     def serve(self) -> AbstractContextManager[Server]:
         note(f"Starting {self.description}")
@@ -37,6 +43,7 @@ class Setups:
 
     def sink(self, limit: int | None = None, pin: int = Settings.sink_tokens) -> Setup:
         flags = sink_flags(pin, self.cache - pin)
+        flags += [f"--kv-max-sink-tokens={SHARED_PIN_CACHES * self.cache}"]
         flags += [f"--kv-stream-limit={limit}"] if limit else []
         return self._setup(f"the sink policy with {pin} tokens pinned", flags)
 
