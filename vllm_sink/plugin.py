@@ -3,17 +3,18 @@
 import functools
 
 from vllm_sink.compat import index
-from vllm_sink.compat.install import install
 from vllm_sink.cpu import environment
 
 
 @functools.cache
 def register() -> None:
     """Add the `--kv-*` flags. Everything else waits until an engine turns the policy on."""
-    from vllm_sink.startup.engine_args import is_vllm_supported
+    # Not at the top: vLLM calls `cpu_platform` while it is still being imported.
+    from vllm_sink.compat.check import find_refusal
+    from vllm_sink.compat.install import install, install_gates
 
-    install(index.GATES)
-    if is_vllm_supported():
+    install_gates(index.GATES)
+    if find_refusal() is None:
         install(index.ENGINE)
 
 

@@ -28,3 +28,13 @@ SERVER = (
     "speedups.parser_history",
     "speedups.hermes_sent_text",
 )
+
+# In CPU mode, with or without the policy: as the arguments are built, and as a worker starts.
+CPU_ARGUMENTS = ("cpu.batch_defaults",)
+CPU_WORKER = ("cpu.operators", "cpu.experts", "cpu.delta_net", "cpu.lazy_buffers")
+CPU_KERNELS = ("cpu.interpreter", "cpu.sampler_kernels", "cpu.staged_writes")
+
+# By the worker's own code, to one model's objects or for the length of one call.
+WORKER: tuple[str, ...] = ()
+
+ALL = (*GATES, *ENGINE, *SERVER, *CPU_ARGUMENTS, *CPU_WORKER, *CPU_KERNELS, *WORKER)

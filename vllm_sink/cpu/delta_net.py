@@ -1,6 +1,5 @@
 """A PyTorch stand-in for the gated delta net, the recurrent layer of Qwen3-Next and Qwen3.5."""
 
-import functools
 from itertools import pairwise
 from typing import Any
 
@@ -12,13 +11,13 @@ from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import PolicyError
 
 _library = torch.library.Library("_C", "FRAGMENT")
 
 
-@functools.cache
-def install() -> None:
+def _set_up() -> None:
     # vLLM makes an operator of this function when it builds the first such layer.
     gdn_attention.cpu_gdn_attention_core = _run_layer
     _library.define("causal_conv1d_weight_pack(Tensor weight) -> Tensor")
@@ -100,3 +99,12 @@ def _advance(
         outputs.append((state @ query[..., None])[..., 0])
     memory.copy_(state)
     return torch.stack(outputs) * keys.shape[-1] ** -0.5
+
+
+PATCH = Patch(
+    reason="vLLM's own CPU layer calls compiled kernels that the official wheel lacks.",
+    retire_when="The official wheel has vLLM's CPU kernels.",
+    is_required=True,
+    changes=("vllm.model_executor.layers.mamba.ops.cpu.gdn_attention:cpu_gdn_attention_core",),
+    set_up=_set_up,
+)

@@ -1,15 +1,14 @@
 """PyTorch stand-ins for the two mixture-of-experts operators that vLLM's CPU code calls."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
+
+from vllm_sink.compat.patch import Patch
 
 _library = torch.library.Library("_C", "FRAGMENT")
 
 
-@functools.cache
-def install() -> None:
+def _set_up() -> None:
     _library.define("prepack_moe_weight(Tensor weight, Tensor(a!) output, str isa) -> ()")
     _library.impl("prepack_moe_weight", _keep_layout, "CPU")
     _library.define(
@@ -59,3 +58,11 @@ def _activate(inner: torch.Tensor, activation: str) -> torch.Tensor:
     if activation == "silu":
         return F.silu(gate) * up
     return F.gelu(gate, approximate={"gelu": "none", "gelu_tanh": "tanh"}[activation]) * up
+
+
+PATCH = Patch(
+    reason="The official wheel lacks these operators.",
+    retire_when="The official wheel has vLLM's CPU kernels.",
+    is_required=True,
+    set_up=_set_up,
+)

@@ -1,7 +1,4 @@
-"""Host buffers that take memory only where they are written.
-
-The table of token ids is as wide as the stream limit, and mostly stays empty. Only a GPU needs it pinned.
-"""
+"""Host buffers that take memory only where they are written."""
 
 from collections.abc import Sequence
 
@@ -10,6 +7,8 @@ import torch
 from vllm.v1.worker.cpu.buffer_utils import UvaBuffer
 from vllm.v1.worker.gpu import buffer_utils
 
+from vllm_sink.compat.patch import Patch
+
 
 class LazyBuffer(UvaBuffer):
     def __init__(self, size: int | Sequence[int], dtype: torch.dtype) -> None:
@@ -17,5 +16,15 @@ class LazyBuffer(UvaBuffer):
         self.cpu = torch.from_numpy(self.np)
 
 
-def install() -> None:
+def _set_up() -> None:
     buffer_utils.UvaBuffer = LazyBuffer
+
+
+PATCH = Patch(
+    reason="The table of token ids is as wide as the stream limit, and mostly stays empty. Only a GPU needs "
+    "it pinned.",
+    retire_when="vLLM's CPU buffers are lazy.",
+    is_required=False,
+    changes=("vllm.v1.worker.gpu.buffer_utils:UvaBuffer",),
+    set_up=_set_up,
+)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
+from vllm_sink.compat import index
 from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE
 
 if TYPE_CHECKING:
@@ -42,12 +43,12 @@ class TorchCpuPlatform(CpuPlatform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         from vllm import envs
 
-        from vllm_sink.cpu import batch_defaults
+        from vllm_sink.compat.install import install
 
         # vLLM warns of VLLM_ variables that it does not know.
         for name in (CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE):
             envs.environment_variables[name] = functools.partial(os.getenv, name)
-        batch_defaults.install()
+        install(index.CPU_ARGUMENTS)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
@@ -83,8 +84,6 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        from vllm_sink.cpu import interpreter, sampler_kernels, staged_writes
+        from vllm_sink.compat.install import install
 
-        interpreter.install()
-        sampler_kernels.install()
-        staged_writes.install()
+        install(index.CPU_KERNELS)

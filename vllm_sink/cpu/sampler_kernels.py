@@ -1,4 +1,4 @@
-"""Faster forms of the sampler's vocabulary-wide kernels, which take 0.2 s a token in Triton's interpreter."""
+"""Faster forms of the sampler's vocabulary-wide kernels."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,8 @@ import torch
 from vllm.triton_utils import triton
 from vllm.triton_utils.dispatcher import override_kernel_heuristics, register_kernels
 from vllm.v1.worker.gpu.sample import gumbel
+
+from vllm_sink.compat.patch import Patch
 
 _WORKER = "vllm.v1.worker.gpu"
 # The interpreter's cost is per program and operation, hardly per element.
@@ -52,8 +54,7 @@ def _ranks_of(
     out.copy_((logits >= logits.gather(1, token_ids.view(-1, 1).long())).sum(-1))
 
 
-@functools.cache
-def install() -> None:
+def _set_up() -> None:
     register_kernels(
         {
             f"{_WORKER}.sample.gumbel._gumbel_sample_kernel": _WholeRowGumbel(gumbel._gumbel_sample_kernel),
@@ -67,3 +68,18 @@ def install() -> None:
             f"{_WORKER}.structured_outputs._apply_grammar_bitmask_kernel": {"BLOCK_SIZE": _WIDE_BLOCK},
         }
     )
+
+
+PATCH = Patch(
+    reason="They take 0.2 s a token in Triton's interpreter.",
+    retire_when="The official wheel has vLLM's CPU kernels.",
+    is_required=False,
+    changes=(
+        f"{_WORKER}.sample.gumbel:_gumbel_sample_kernel",
+        f"{_WORKER}.sample.logprob:_topk_log_softmax_kernel",
+        f"{_WORKER}.sample.logprob:_ranks_kernel",
+        f"{_WORKER}.sample.penalties:_penalties_kernel",
+        f"{_WORKER}.structured_outputs:_apply_grammar_bitmask_kernel",
+    ),
+    set_up=_set_up,
+)

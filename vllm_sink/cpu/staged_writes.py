@@ -1,14 +1,12 @@
-"""Copies a request's token ids and block ids into the worker's tables with `memmove`.
-
-Interpreted, vLLM's kernel takes 0.6 s for a prompt of a million tokens, on every turn.
-"""
+"""Copies a request's token ids and block ids into the worker's tables with `memmove`."""
 
 import ctypes
-import functools
 from typing import Any
 
 import torch
 from vllm.triton_utils.dispatcher import register_kernels
+
+from vllm_sink.compat.patch import Patch
 
 
 def apply_writes(
@@ -37,6 +35,14 @@ def apply_writes(
         begin = end
 
 
-@functools.cache
-def install() -> None:
+def _set_up() -> None:
     register_kernels({"vllm.v1.worker.gpu.buffer_utils._apply_write_kernel": apply_writes})
+
+
+PATCH = Patch(
+    reason="Interpreted, vLLM's kernel takes 0.6 s for a prompt of a million tokens, on every turn.",
+    retire_when="The official wheel has vLLM's CPU kernels.",
+    is_required=False,
+    changes=("vllm.v1.worker.gpu.buffer_utils:_apply_write_kernel",),
+    set_up=_set_up,
+)

@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 
-from vllm_sink.cpu import delta_net, experts, lazy_buffers, operators, triton_attention
+from vllm_sink.compat import index
+from vllm_sink.compat.install import install
 from vllm_sink.cpu.attention import SinkTorchPagedBackend, TorchPagedImpl
 from vllm_sink.worker.model_runner import SinkModelRunner
 from vllm_sink.worker.overriding import overriding
@@ -15,8 +16,7 @@ from vllm_sink.worker.worker import SinkWorker
 
 class TorchCpuWorker(cpu_worker.CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for stand_ins in (operators, experts, delta_net, lazy_buffers, triton_attention):
-            stand_ins.install()
+        install(index.CPU_WORKER)
         super().__init__(*args, **kwargs)
 
 

@@ -71,3 +71,10 @@ class _Slice(Sequence[bytes]):
     def __getitem__(self, index: Any) -> Any:
         position = self._positions[index]
         return _Slice(self._hashes, position) if isinstance(position, range) else self._hashes[position]
+
+
+# They read and extend a request's hashes.
+RELIES_ON = (
+    "vllm.v1.request:Request.update_block_hashes",
+    "vllm.v1.core.kv_cache_utils:get_request_block_hasher",
+)

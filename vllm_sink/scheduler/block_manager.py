@@ -276,3 +276,10 @@ class SinkManager(SlidingWindowManager):
         if not self.retention_interval:
             return self.retention_interval is None
         return (-index - 1) % (self.retention_interval // self.block_size) < window_blocks
+
+
+# They decide when the methods above are called, and which blocks are hashed.
+RELIES_ON = (
+    "vllm.v1.core.kv_cache_manager:KVCacheManager.allocate_slots",
+    "vllm.v1.core.block_pool:BlockPool.cache_full_blocks",
+)

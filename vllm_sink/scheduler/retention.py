@@ -33,3 +33,10 @@ class RewindMargin:
                 expired.append(block)
         if expired:
             self._pool.free_block_queue.prepend_n(expired)
+
+
+# The margin takes blocks out of the pool's free queue, as these do.
+RELIES_ON = (
+    "vllm.v1.core.block_pool:BlockPool.free_blocks",
+    "vllm.v1.core.block_pool:BlockPool._maybe_evict_cached_block",
+)

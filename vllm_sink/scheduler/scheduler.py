@@ -207,3 +207,11 @@ class SinkScheduler(Scheduler):
 
 class AsyncSinkScheduler(SinkScheduler, AsyncScheduler):
     pass
+
+
+# The order in which these call the methods above, and what a new request's data holds.
+RELIES_ON = (
+    "vllm.v1.core.sched.scheduler:Scheduler.schedule",
+    "vllm.v1.core.sched.output:NewRequestData.from_request",
+    "vllm.v1.request:Request.get_max_cache_hit_length",
+)

@@ -111,3 +111,11 @@ def count_reasoning_incrementally(parser: Any, token_ids: list[int]) -> None:
         parser.count_reasoning_tokens = count_from_engine
     elif method is BaseThinkingReasoningParser.count_reasoning_tokens:
         parser.count_reasoning_tokens = count_between_markers
+
+
+RELIES_ON = (
+    "vllm.parser.abstract_parser:DelegatingParser.parse_delta",
+    "vllm.parser.abstract_parser:DelegatingParser.count_reasoning_tokens",
+    "vllm.parser.engine.adapters:ParserEngineReasoningAdapter.count_reasoning_tokens",
+    "vllm.reasoning.basic_parsers:BaseThinkingReasoningParser.count_reasoning_tokens",
+)

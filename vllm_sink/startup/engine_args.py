@@ -3,27 +3,21 @@
 import argparse
 from typing import Any
 
-import vllm
-
+from vllm_sink.compat.check import check_vllm
 from vllm_sink.compat.patch import Original, Patch
 from vllm_sink.policy import RESOLVED_KEY, SETTINGS_KEY, PolicyError, Settings
 from vllm_sink.startup import flags
 
-SUPPORTED_VLLM = "0.36"
 # vLLM ignores keys that it does not know, so these near misses would pass in silence.
 _MISPLACED_KEYS = {RESOLVED_KEY, *map(flags.destination, flags.FLAGS)} - {SETTINGS_KEY}
 
 
-def is_vllm_supported() -> bool:
-    return vllm.__version__.startswith(SUPPORTED_VLLM + ".")
-
-
-def _add_flags(original: Original, parser: argparse.ArgumentParser) -> Any:
+def _add_flags(original: Original, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
     flags.add_to(parser)
-    return original(parser)
+    return original(parser, *args, **kwargs)
 
 
-def _read_settings(engine_args: Any) -> Settings | None:
+def read_settings(engine_args: Any) -> Settings | None:
     """None with the policy off."""
     additional = engine_args.additional_config
     if not isinstance(additional, dict):
@@ -33,17 +27,13 @@ def _read_settings(engine_args: Any) -> Settings | None:
     settings = Settings.parse(additional.get(SETTINGS_KEY, {}))
     if settings.name != "sink":
         return None
-    if not is_vllm_supported():
-        raise PolicyError(
-            f"vllm-sink works inside vLLM {SUPPORTED_VLLM} only, and this is vLLM {vllm.__version__}. "
-            f"Install 'vllm=={SUPPORTED_VLLM}.*'."
-        )
+    check_vllm()
     return settings
 
 
-def _check_model(original: Original, engine_args: Any) -> Any:
-    is_on = _read_settings(engine_args) is not None
-    model_config = original(engine_args)
+def _check_model(original: Original, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+    is_on = read_settings(engine_args) is not None
+    model_config = original(engine_args, *args, **kwargs)
     if is_on:
         from vllm_sink.startup.model_support import check_model
 
@@ -52,7 +42,7 @@ def _check_model(original: Original, engine_args: Any) -> Any:
 
 
 def _apply_policy(original: Original, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
-    settings = _read_settings(engine_args)
+    settings = read_settings(engine_args)
     if settings is None:
         return original(engine_args, *args, **kwargs)
     from vllm_sink.startup.compatibility import check_device

@@ -2,19 +2,22 @@
 
 from typing import Any
 
-from vllm.plugins import load_general_plugins
-
+from vllm_sink.compat.check import check_vllm
 from vllm_sink.compat.patch import Original, Patch
-from vllm_sink.policy import SETTINGS_KEY
+from vllm_sink.startup.engine_args import read_settings
 
 
 def _reduce(original: Original, args: Any, protocol: int) -> Any:
-    if isinstance(args.additional_config, dict) and SETTINGS_KEY in args.additional_config:
+    if read_settings(args) is not None:
         return _new_with_plugins, (type(args),), vars(args)
     return original(args, protocol)
 
 
 def _new_with_plugins(cls: type) -> object:
+    from vllm.plugins import load_general_plugins
+
+    # This process may be on a node with another vLLM.
+    check_vllm()
     load_general_plugins()
     return object.__new__(cls)
 
