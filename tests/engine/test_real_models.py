@@ -1,12 +1,11 @@
 """Trained models through the HTTP server."""
 
-import json
 import threading
 
 import pytest
 import torch
+from support.golden import load_golden
 from support.server import serve
-from support.shared import shared_file
 from support.tiny import random_tokens
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,7 +22,7 @@ POOL = ("--kv-cache-memory-bytes", 2**27)
     ],
 )
 def test_logprobs_match_the_papers_code(name, largest, mean):
-    golden = json.loads(shared_file(f"golden/{name}.json").read_text())
+    golden = load_golden(name)
     flags = (
         "--kv-policy",
         "sink",
@@ -44,9 +43,7 @@ def test_logprobs_match_the_papers_code(name, largest, mean):
 
 @pytest.mark.slow
 def test_up_to_the_cache_size_logprobs_are_stock_vllms():
-    prompt = json.loads(shared_file("golden/smollm2-135m-instruct-s16-w240.json").read_text())["token_ids"][
-        :255
-    ]
+    prompt = load_golden("smollm2-135m-instruct-s16-w240")["token_ids"][:255]
     logprobs = []
     for flags in ((), ("--kv-policy", "sink")):
         with serve(SMOLLM, "--max-model-len", 256, *flags, *POOL) as server:

@@ -1,17 +1,15 @@
 """The oracle judges the product, so it is checked against the paper's own code and Hugging Face's."""
 
-import json
-
 import pytest
 import torch
 from families import SERVED, make_model
+from support.golden import load_golden
 from support.oracle import oracle_logprobs
-from support.shared import shared_file
 from support.tiny import random_tokens
 
 
 def golden_error(name, num_tokens, **controls):
-    golden = json.loads(shared_file(f"golden/{name}.json").read_text())
+    golden = load_golden(name)
     tokens = golden["token_ids"][:num_tokens]
     settings = {"sink_tokens": golden["sink_tokens"], "window": golden["window"], **controls}
     logprobs = oracle_logprobs(golden["model"], tokens, **settings)[range(num_tokens - 1), tokens[1:]]
