@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from vllm_sink.tools.processes import lead_group, stop_group
+from vllm_sink.tools import processes
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -31,22 +31,12 @@ def run(name, *args, **options):
 
 @contextmanager
 def running(command, log, env=None):
-    with open(log, "w") as output:
-        process = subprocess.Popen(
-            list(map(str, command)), env=env, stdout=output, stderr=output, preexec_fn=lead_group
-        )
-
-    def wait(seconds):
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(seconds)
-
-    try:
-        yield process
-    except Exception as error:
-        error.add_note(f"End of {log}:\n{Path(log).read_text(errors='replace')[-4000:]}")
-        raise
-    finally:
-        stop_group(process.pid, wait)
+    with open(log, "w") as output, processes.running(list(map(str, command)), output, env) as process:
+        try:
+            yield process
+        except Exception as error:
+            error.add_note(f"End of {log}:\n{Path(log).read_text(errors='replace')[-4000:]}")
+            raise
 
 
 def eventually(condition, process=None, seconds=300):

@@ -30,6 +30,7 @@ class Child:
 
     def __init__(self, target, *args, env=None, on_gpu=False):
         self._log_file = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.log_path = Path(self._log_file.name)
         # The fork server has imported vLLM in CPU mode.
         context = multiprocessing.get_context("spawn") if on_gpu else CONTEXT
         self.process = context.Process(
@@ -39,7 +40,7 @@ class Child:
 
     @property
     def log(self):
-        return Path(self._log_file.name).read_text(errors="replace")
+        return self.log_path.read_text(errors="replace")
 
     def stop(self):
         with contextlib.suppress(ProcessLookupError):

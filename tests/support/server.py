@@ -1,9 +1,7 @@
 """A real `vllm serve` on a free loopback port."""
 
 import contextlib
-import socket
 import sys
-import time
 
 import httpx
 import openai
@@ -11,22 +9,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.children import Child
 from support.engine import Result
+from vllm_sink.tools import server as launcher
+from vllm_sink.tools.server import ServerExited as ServerExited
+from vllm_sink.tools.server import free_port as free_port
 
 MODEL_NAME = "model"
 TIMEOUT_SECONDS = 600
 DEFAULT_FLAGS = ["--dtype", "float32", "--kv-cache-memory-bytes", 2**26, "--served-model-name", MODEL_NAME]
 # Finer than the default of 64, so that short test streams cross many block edges.
 DEFAULT_FLAGS += ["--block-size", 16]
-
-
-class ServerExited(Exception):
-    """The server stopped during start-up; the message is its log."""
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def _run_vllm(argv):
@@ -77,29 +68,23 @@ class Server:
         assert samples, f"/metrics has no {name}"
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
-    def wait_until_ready(self):
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        while time.monotonic() < deadline:
-            if not self.child.process.is_alive():
-                raise ServerExited(self.log)
-            with contextlib.suppress(httpx.TransportError):
-                if self.http.get("/health", timeout=2).is_success:
-                    return
-            time.sleep(0.2)
-        raise TimeoutError(self.log)
-
 
 @contextlib.contextmanager
 def serve(model, *flags, env=None, on_gpu=False):
     """`flags` come last, so they override `DEFAULT_FLAGS`. The policy is on only if they say so."""
-    port = free_port()
-    argv = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *DEFAULT_FLAGS, *flags]
     # The command's own default, spawn, would import vLLM once more.
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn" if on_gpu else "fork", **(env or {})}
-    child = Child(_run_vllm, list(map(str, argv)), env=env, on_gpu=on_gpu)
-    try:
-        server = Server(f"http://127.0.0.1:{port}", child)
-        server.wait_until_ready()
-        yield server
-    finally:
-        child.stop()
+    children = []
+
+    @contextlib.contextmanager
+    def fork(arguments, env):
+        child = Child(_run_vllm, ["vllm", *arguments], env=env, on_gpu=on_gpu)
+        children.append(child)
+        try:
+            yield launcher.Process(child.process.pid, child.process.is_alive, child.log_path)
+        finally:
+            child.stop()
+
+    arguments = map(str, [model, *DEFAULT_FLAGS, *flags])
+    with launcher.serve(*arguments, env=env, launch=fork, start_seconds=TIMEOUT_SECONDS) as started:
+        yield Server(started.url, *children)

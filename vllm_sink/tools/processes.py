@@ -3,9 +3,11 @@
 import ctypes
 import os
 import signal
-from collections.abc import Callable
-from contextlib import suppress
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import IO, Any
 
 from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, is_cpu_mode
 
@@ -45,3 +47,22 @@ def stop_group(leader: int, wait: Callable[[float], object]) -> None:
         with suppress(ProcessLookupError):
             os.killpg(leader, signal.SIGKILL)
         wait(GRACE_SECONDS)
+
+
+@contextmanager
+def running(
+    command: Sequence[str], log: IO[Any], env: Mapping[str, str] | None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """A program that ends with the block, and its children with it."""
+    process = subprocess.Popen(
+        command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=lead_group
+    )
+
+    def wait(seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(seconds)
+
+    try:
+        yield process
+    finally:
+        stop_group(process.pid, wait)

@@ -1,35 +1,49 @@
 """A real `vllm serve` on a free loopback port, for the length of a `with` block."""
 
+import math
+import os
 import re
 import socket
-import subprocess
 import sys
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from vllm_sink.tools.errors import UserError
-from vllm_sink.tools.processes import lead_group, stop_group, vllm_environment
+from vllm_sink.tools.processes import running, vllm_environment
 
 _ERROR_LINE = re.compile(r"(?:(?:\w(?:Error|Exception)|\berror):|Value error,) (.+?)(?: \[type=.*)?$", re.M)
+
+
+class ServerExited(UserError):
+    """It stopped during start-up. The message has the cause, and a note has the whole log."""
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    is_alive: Callable[[], bool]
+    log_path: Path
+
+
+Launcher = Callable[[list[str], Mapping[str, str]], AbstractContextManager[Process]]
 
 
 @dataclass(frozen=True)
 class Server:
     url: str
     client: httpx.Client
-    process: subprocess.Popen[bytes]
-    log_path: Path
+    process: Process
 
     def log(self) -> str:
-        return self.log_path.read_text(errors="replace")
+        return self.process.log_path.read_text(errors="replace")
 
     def metrics(self) -> Counter[str]:
         """Each sample of `/metrics` by name, summed over its labels; 0 for a name that is absent."""
@@ -41,31 +55,35 @@ class Server:
 
 
 @contextmanager
-def serve(model: str, *flags: str, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """Runs on a GPU or else in CPU mode. The whole process tree is gone when the block ends."""
-    port = _free_port()
-    url = f"http://127.0.0.1:{port}"
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    environment = {**vllm_environment(), **(env or {})}
-    headers = {"Authorization": f"Bearer {key}"} if (key := environment.get("VLLM_API_KEY")) else {}
+def _launch(arguments: list[str], env: Mapping[str, str]) -> Iterator[Process]:
+    """Runs on a GPU or else in CPU mode."""
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments]
     with (
         tempfile.NamedTemporaryFile(prefix="vllm-sink-", suffix=".log") as log,
+        running(command, log, {**vllm_environment(), **env}) as process,
+    ):
+        yield Process(process.pid, lambda: process.poll() is None, Path(log.name))
+
+
+@contextmanager
+def serve(
+    model: str,
+    *flags: str,
+    env: Mapping[str, str] | None = None,
+    launch: Launcher = _launch,
+    start_seconds: float = math.inf,
+) -> Iterator[Server]:
+    """The whole process tree is gone when the block ends. Downloading a model can take any time."""
+    port, env = free_port(), env or {}
+    url = f"http://127.0.0.1:{port}"
+    headers = {"Authorization": f"Bearer {key}"} if (key := {**os.environ, **env}.get("VLLM_API_KEY")) else {}
+    with (
+        launch(["serve", model, *flags, "--host", "127.0.0.1", "--port", str(port)], env) as process,
         httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as client,
     ):
-        process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            preexec_fn=lead_group,
-        )
-        try:
-            server = Server(url, client, process, Path(log.name))
-            _wait_until_healthy(server)
-            yield server
-        finally:
-            stop_group(process.pid, partial(_wait_for_exit, process))
+        server = Server(url, client, process)
+        _wait_until_healthy(server, time.monotonic() + start_seconds)
+        yield server
 
 
 def failure_in(log: str) -> str:
@@ -74,21 +92,19 @@ def failure_in(log: str) -> str:
     return errors[-1] if errors else log.strip().rpartition("\n")[2] or "it left no message"
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
 
-def _wait_for_exit(process: subprocess.Popen[bytes], seconds: float) -> None:
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(seconds)
-
-
-def _wait_until_healthy(server: Server) -> None:
-    # No deadline: downloading a model can take any time.
-    while server.process.poll() is None:
+def _wait_until_healthy(server: Server, deadline: float) -> None:
+    while server.process.is_alive():
         with suppress(httpx.TransportError):
-            if server.client.get("/health", timeout=1).is_success:
+            if server.client.get("/health", timeout=2).is_success:
                 return
-        _wait_for_exit(server.process, 0.5)
-    raise UserError(f"vllm serve did not start: {failure_in(server.log())}")
+        if time.monotonic() > deadline:
+            raise TimeoutError(server.log())
+        time.sleep(0.2)
+    error = ServerExited(f"vllm serve did not start: {failure_in(server.log())}")
+    error.add_note(server.log())
+    raise error
