@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from vllm_sink.tools.output import NO_MATPLOTLIB, can_draw
+
 
 def count(text: str) -> int:
     if not text.isdecimal():
@@ -23,6 +25,8 @@ def picture_path(text: str) -> Path:
         raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg or .pdf")
     if not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"there is no folder {path.parent}")
+    if not can_draw():
+        raise argparse.ArgumentTypeError(NO_MATPLOTLIB)
     return path
 
 

@@ -1,8 +1,10 @@
 """Tables, JSON, progress bars and pictures. Results go to standard output, all else to standard error."""
 
+import functools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +15,9 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from matplotlib.ticker import Formatter
+
+NO_MATPLOTLIB = "pictures need matplotlib, which the plot extra installs: pip install '.[plot]' in a clone"
 
 # No markup: paths, model names and generated text are printed as they are.
 console = Console(markup=False, highlight=False, emoji=False)
@@ -47,6 +52,29 @@ def progress_bars() -> Progress:
     return Progress(
         *Progress.get_default_columns(), MofNCompleteColumn(), console=status_console, refresh_per_second=2
     )
+
+
+def can_draw() -> bool:
+    return find_spec("matplotlib") is not None
+
+
+def drawing_if_possible(draw: Callable[..., None]) -> Callable[..., None]:
+    """A server's install has no matplotlib. There a command still prints its results."""
+
+    @functools.wraps(draw)
+    def draw_or_explain(*args: object) -> None:
+        if can_draw():
+            draw(*args)
+        else:
+            note(f"No picture was saved: {NO_MATPLOTLIB}")
+
+    return draw_or_explain
+
+
+def percent_format() -> "Formatter":
+    from matplotlib.ticker import PercentFormatter
+
+    return PercentFormatter(1)
 
 
 @contextmanager

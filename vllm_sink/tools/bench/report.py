@@ -121,6 +121,7 @@ def print_rows(title: str, rows: list[Row]) -> None:
     output.print_table(title, ("Measure", "Policy", "Baseline", "Ratio", "Target"), cells)
 
 
+@output.drawing_if_possible
 def plot_rows(path: Path, title: str, rows: list[Row]) -> None:
     with output.figure(path, 12, 1.2 + 0.35 * len(rows)) as figure:
         figure.suptitle(title)

@@ -4,11 +4,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 
 from vllm_sink.tools.eval.comparison import Comparison, PolicyResult
-from vllm_sink.tools.output import figure, print_table, say
+from vllm_sink.tools.output import drawing_if_possible, figure, percent_format, print_table, say
 
 
 def print_tables(result: Comparison) -> None:
@@ -46,6 +44,7 @@ def _gap(policy: PolicyResult) -> list[str]:
     return [f"{gap.change:+.2%}", f"{gap.low:+.2%} to {gap.high:+.2%}", f"{gap.num_tokens:,}"]
 
 
+@drawing_if_possible
 def draw(result: Comparison, path: Path) -> None:
     with figure(path, 10, 4) as drawing:
         curves, gaps = drawing.subplots(1, 2, width_ratios=[5, 2])
@@ -55,6 +54,8 @@ def draw(result: Comparison, path: Path) -> None:
 
 
 def _colour(policy: PolicyResult, result: Comparison) -> Any:
+    from matplotlib import colormaps
+
     if policy.sink_tokens is None:
         return "tab:orange" if policy.estimated else "black"
     counts = [other.sink_tokens for other in result.policies if other.sink_tokens]
@@ -75,7 +76,7 @@ def _draw_curves(axes: Any, result: Comparison) -> None:
     axes.set_title(f"{Path(result.model).name}, cache of {result.cache:,} tokens")
     axes.set(xlabel="position in the stream", ylabel="perplexity (lower is better)")
     axes.set_xlim(0, result.num_tokens)
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     # Without sinks, some models are a thousand times worse.
     low, high = axes.get_ylim()
     if high > 5 * low:
@@ -96,5 +97,5 @@ def _draw_gaps(axes: Any, result: Comparison) -> None:
     axes.set_ylim(len(result.policies) - 0.5, -0.7)
     left, right = axes.get_xlim()
     axes.set_xlim(left, right + 0.3 * (right - left))
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter(percent_format())
     axes.set(title=f"Against {result.recommended}", xlabel="perplexity, 95% interval")

@@ -4,10 +4,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from matplotlib.ticker import PercentFormatter, StrMethodFormatter
-
 from vllm_sink.tools.eval.recall import Recall
-from vllm_sink.tools.output import figure, print_table, say
+from vllm_sink.tools.output import drawing_if_possible, figure, percent_format, print_table, say
 
 
 def print_tables(result: Recall) -> None:
@@ -23,6 +21,7 @@ def print_tables(result: Recall) -> None:
     say("Sinks are not memory: an evicted fact is forgotten. Pin what must stay, or widen the window.")
 
 
+@drawing_if_possible
 def draw(result: Recall, path: Path) -> None:
     with figure(path, 10, 3.6) as drawing:
         recalled, probability = drawing.subplots(1, 2, sharey=True)
@@ -38,5 +37,5 @@ def _draw_panel(axes: Any, result: Recall, measure: str, title: str) -> None:
         axes.plot(distances, [getattr(point, measure) for point in series.points], style, label=series.name)
     axes.axvspan(0, result.window, color="0.93", label="the window")
     axes.set(title=title, xlabel="tokens from the fact to the answer", xlim=(0, None), ylim=(-0.04, 1.04))
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter(percent_format())

@@ -5,10 +5,9 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 
 from vllm_sink.tools.inspect.attention import Inspection
-from vllm_sink.tools.output import figure, print_table, say
+from vllm_sink.tools.output import drawing_if_possible, figure, percent_format, print_table, say
 
 
 def print_tables(result: Inspection) -> None:
@@ -36,6 +35,7 @@ def print_tables(result: Inspection) -> None:
         say(f"Candidates to try with eval --recall: --kv-full-layers {layers}")
 
 
+@drawing_if_possible
 def draw(result: Inspection, path: Path) -> None:
     with figure(path, 10, 6.5) as drawing:
         panels = drawing.subplots(2, 2).flat
@@ -46,9 +46,9 @@ def draw(result: Inspection, path: Path) -> None:
 
 def _heat_map(axes: Any, result: Inspection) -> None:
     image = axes.imshow(np.transpose(result.sink_mass), vmin=0, vmax=1, aspect="auto", cmap="magma")
-    axes.figure.colorbar(image, format=PercentFormatter(1))
+    axes.figure.colorbar(image, format=percent_format())
     axes.set(title=f"Attention on the first {result.sink_tokens} tokens", ylabel="head")
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.locator_params("y", integer=True)
     _label_layers(axes)
 
 
@@ -57,7 +57,7 @@ def _by_position(axes: Any, result: Inspection) -> None:
     mass = result.mass_by_position[: -result.window]
     axes.loglog(range(1, len(mass) + 1), mass, ".", markersize=4)
     axes.set(title="Attention by position", xlabel="token, counted from 1", ylabel="mean weight received")
-    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.yaxis.set_major_formatter(lambda value, _: f"{value * 100:g}%")
 
 
@@ -79,7 +79,7 @@ def _reach(axes: Any, result: Inspection) -> None:
     axes.bar(numbers, copying, color=colours, label="copying, strongest head")
     axes.plot([layer.far_mass for layer in result.layers], ".", color="black", label="in all, mean of heads")
     axes.set_title(f"Attention beyond the last {result.window:,} tokens")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(percent_format())
     axes.margins(y=0.3)
     axes.legend(loc="upper right")
     _label_layers(axes)
@@ -87,4 +87,4 @@ def _reach(axes: Any, result: Inspection) -> None:
 
 def _label_layers(axes: Any) -> None:
     axes.set_xlabel("layer")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.locator_params("x", integer=True)
