@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from vllm_sink.cpu.environment import CPU_MODE_VARIABLE
+from vllm_sink.cpu_mode import CPU_MODE_VARIABLE
 from vllm_sink.tools import arguments, cli
 from vllm_sink.tools.bench import report
 from vllm_sink.tools.bench.dummy import dummy_model

@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 
 import vllm_sink
+from vllm_sink import cpu_mode
 from vllm_sink.compat import index
 from vllm_sink.compat.patch import Patch, owner_of
 from vllm_sink.compat.record import Entry, Record
 from vllm_sink.compat.source import ABSENT, PRESENT, SourceTree, bindings
-from vllm_sink.cpu import environment
 
 PACKAGE = Path(vllm_sink.__file__).parent
 OURS = SourceTree(PACKAGE.parent)
@@ -25,8 +25,8 @@ class Survey:
     """Modules of the plugin go by their names without the package's, as in the index."""
 
     def __init__(self) -> None:
-        os.environ[environment.CPU_MODE_VARIABLE] = "1"
-        environment.prepare()
+        os.environ[cpu_mode.CPU_MODE_VARIABLE] = "1"
+        cpu_mode.prepare()
         vllm = import_module("vllm")
         self._vllm = SourceTree(Path(inspect.getfile(vllm)).parents[1])
         # First, because it replaces parts of torch that vLLM's GPU modules bind on import.
@@ -75,14 +75,19 @@ class Survey:
         if patch := self._patches.get(name):
             targets += [*patch.wraps, *patch.changes]
         for target in filter(_is_vllms, targets):
-            owner, member = owner_of(target)
             yield target
-            if inspect.isclass(owner):
-                yield from _definitions(owner.__mro__, member, self._vllm)
-            if not (hasattr(owner, member) or self._vllm.find(target)):
-                self.problems.append(f"{name} names {target}, which this vLLM does not have.")
-            elif inspect.ismodule(owner) and inspect.isfunction(found := inspect.unwrap(vars(owner)[member])):
-                yield from filter(_is_vllms, [f"{found.__module__}:{found.__qualname__}"])
+            if self._vllm.digest(target) in (ABSENT, PRESENT):
+                yield from self._origins(name, target)
+
+    def _origins(self, user: str, target: str) -> list[str]:
+        owner, member = owner_of(target)
+        if not hasattr(owner, member):
+            self.problems.append(f"{user} names {target}, which this vLLM does not have.")
+        elif inspect.isclass(owner):
+            return _definitions(owner.__mro__, member, self._vllm)
+        elif inspect.isfunction(found := inspect.unwrap(getattr(owner, member))):
+            return list(filter(_is_vllms, [f"{found.__module__}:{found.__qualname__}"]))
+        return []
 
     def _check_declarations(self) -> Iterator[str]:
         listed = Counter(index.ALL)

@@ -2,8 +2,8 @@
 
 import functools
 
+from vllm_sink import cpu_mode
 from vllm_sink.compat import index
-from vllm_sink.cpu import environment
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def register() -> None:
 
 
 def cpu_platform() -> str | None:
-    if not environment.is_cpu_mode():
+    if not cpu_mode.is_cpu_mode():
         return None
-    environment.prepare()
+    cpu_mode.prepare()
     return "vllm_sink.cpu.platform.TorchCpuPlatform"

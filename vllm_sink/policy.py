@@ -161,9 +161,16 @@ class SinkPolicy:
         return self.sink_tokens + self.window
 
     def pinned_tokens(self, extra_args: Mapping[str, Any] | None) -> int:
-        """A request's pin. The front end refuses bad values; the engine must survive them."""
-        pin = (extra_args or {}).get(PIN_ARG)
-        return min(pin, self.max_sink_tokens) if is_count(pin) else self.sink_tokens  # type: ignore[type-var,return-value]
+        """The pin that a request asks for. The server refuses bad values; the engine must survive them."""
+        pin: Any = (extra_args or {}).get(PIN_ARG)
+        return pin if is_count(pin) else self.sink_tokens
+
+    def is_global(self, layer_window: int | None, shared_window: int | None) -> bool:
+        """Whether a layer gets the policy's window and pin, or keeps a shorter window of its own.
+
+        A window that all layers share counts as the model's context: start-up fitted the cache inside it.
+        """
+        return layer_window is None or layer_window == shared_window or layer_window >= self.trained_length
 
     def evicted_tokens(self, num_tokens: int, pinned: int) -> int:
         """How many of a stream's tokens its last token cannot see."""

@@ -9,7 +9,7 @@ import vllm
 
 from vllm_sink.compat.record import Difference, Record
 from vllm_sink.compat.source import SourceTree
-from vllm_sink.cpu.environment import is_cpu_mode
+from vllm_sink.cpu_mode import is_cpu_mode
 from vllm_sink.policy import PolicyError
 
 # Under vLLM's logger, to take its handlers and level.

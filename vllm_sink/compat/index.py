@@ -31,10 +31,20 @@ SERVER = (
 
 # In CPU mode, with or without the policy: as the arguments are built, and as a worker starts.
 CPU_ARGUMENTS = ("cpu.batch_defaults",)
-CPU_WORKER = ("cpu.operators", "cpu.experts", "cpu.delta_net", "cpu.lazy_buffers")
+CPU_WORKER = ("cpu.operators", "cpu.experts", "cpu.delta_net", "cpu.lazy_buffers", "cpu.triton_attention")
 CPU_KERNELS = ("cpu.interpreter", "cpu.sampler_kernels", "cpu.staged_writes")
 
 # By the worker's own code, to one model's objects or for the length of one call.
-WORKER: tuple[str, ...] = ()
+WORKER = (
+    "worker.convert",
+    "worker.model_runner",
+    "worker.attention.choice",
+    "worker.attention.flash",
+    "worker.attention.triton",
+    "worker.rope.probe",
+    "worker.rope.transformers",
+    "worker.rope.fused_qwen",
+    "cpu.worker",
+)
 
 ALL = (*GATES, *ENGINE, *SERVER, *CPU_ARGUMENTS, *CPU_WORKER, *CPU_KERNELS, *WORKER)

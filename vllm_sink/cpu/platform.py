@@ -8,7 +8,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 
 from vllm_sink.compat import index
-from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE
+from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

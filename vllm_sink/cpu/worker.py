@@ -2,12 +2,14 @@
 
 from typing import Any, ClassVar
 
-# First, because it replaces parts of torch that the GPU model runner binds on import.
 from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 
 from vllm_sink.compat import index
 from vllm_sink.compat.install import install
+
+# First, because it replaces parts of torch that the GPU model runner binds on import.
+from vllm_sink.compat.patch import Patch
 from vllm_sink.cpu.attention import SinkTorchPagedBackend, TorchPagedImpl
 from vllm_sink.worker.model_runner import SinkModelRunner
 from vllm_sink.worker.overriding import overriding
@@ -31,6 +33,13 @@ class SinkCpuWorker(SinkWorker, TorchCpuWorker):
     }
 
     def init_device(self) -> None:
-        # vLLM's CPU worker does not call `_make_model_runner`.
         with overriding(cpu_worker, "CPUModelRunner", SinkCpuModelRunner):
             super().init_device()
+
+
+PATCH = Patch(
+    reason="vLLM's CPU worker builds its runner from a fixed class.",
+    retire_when="It calls _make_model_runner.",
+    is_required=True,
+    changes=("vllm.v1.worker.cpu_worker:CPUModelRunner",),
+)

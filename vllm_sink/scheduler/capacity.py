@@ -5,10 +5,11 @@ from typing import Self
 
 from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv
+from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
 from vllm_sink.policy import SinkPolicy
-from vllm_sink.scheduler.block_manager import SinkManager, is_pinning
+from vllm_sink.scheduler.block_manager import is_pinning
 
 BYTES_PER_TOKEN_ID = 4
 
@@ -28,6 +29,16 @@ def pin_ceiling(vllm_config: VllmConfig) -> int:
     return min(policy.max_sink_tokens, largest_cache - policy.window)
 
 
+def granted_pin(vllm_config: VllmConfig, asked: int) -> int:
+    return min(asked, pin_ceiling(vllm_config))
+
+
+def fit_streams(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> tuple[int, int]:
+    """The KV bytes of a stream at steady state, and how many such streams the pool holds."""
+    steady = sum(_steady_group_blocks(group, vllm_config) for group in kv_cache_config.kv_cache_groups)
+    return steady * block_bytes(kv_cache_config), _usable_blocks(kv_cache_config) // steady
+
+
 @dataclass(frozen=True)
 class Capacity:
     stream_bytes: int
@@ -39,13 +50,11 @@ class Capacity:
     @classmethod
     def of(cls, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, policy: SinkPolicy) -> Self:
         groups = kv_cache_config.kv_cache_groups
-        # The pool keeps one null block.
-        usable = kv_cache_config.num_blocks - 1
-        steady = sum(_steady_group_blocks(group, vllm_config) for group in groups)
-        spare = usable - sum(group.max_allocated_blocks_per_request(vllm_config) for group in groups)
+        peak = sum(group.max_allocated_blocks_per_request(vllm_config) for group in groups)
+        spare = _usable_blocks(kv_cache_config) - peak
         pinning = [group for group in groups if is_pinning(group)]
         spare_tokens = spare // len(pinning) * min(group.block_size for group in pinning)
-        return cls(steady * block_bytes(kv_cache_config), usable // steady, policy.cache + spare_tokens)
+        return cls(*fit_streams(vllm_config, kv_cache_config), policy.cache + spare_tokens)
 
     def describe(self, vllm_config: VllmConfig, policy: SinkPolicy) -> str:
         host_bytes = BYTES_PER_TOKEN_ID * vllm_config.scheduler_config.max_num_seqs * policy.stream_limit
@@ -61,9 +70,16 @@ def block_bytes(kv_cache_config: KVCacheConfig) -> int:
     return max(stage.bytes_per_block for stage in kv_cache_config.pipeline_stages)
 
 
+def _usable_blocks(kv_cache_config: KVCacheConfig) -> int:
+    """The pool keeps one null block."""
+    return kv_cache_config.num_blocks - 1
+
+
 def _steady_group_blocks(group: KVCacheGroup, vllm_config: VllmConfig) -> int:
+    """vLLM's own figure, the peak, charges a window for a prefill in flight."""
     peak = group.max_allocated_blocks_per_request(vllm_config)
-    if not issubclass(group.manager_cls, SinkManager):
+    if not issubclass(group.manager_cls, SlidingWindowManager):
         return peak
     params = group.manager_config.params
-    return min(peak, steady_blocks(params.sink_tokens or 0, params.sliding_window, group.block_size))
+    pinned = params.sink_tokens if is_pinning(group) else 0
+    return min(peak, steady_blocks(pinned, params.sliding_window, group.block_size))

@@ -14,10 +14,10 @@ from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 from vllm_sink.policy import PIN_ARG, SinkPolicy
 from vllm_sink.scheduler.block_hashes import PinnedHashes
 from vllm_sink.scheduler.block_manager import SinkManager, is_pinning
-from vllm_sink.scheduler.capacity import Capacity, block_bytes, pin_ceiling
+from vllm_sink.scheduler.capacity import Capacity, block_bytes, granted_pin
+from vllm_sink.scheduler.groups import check_kv_cache_groups
 from vllm_sink.scheduler.horizon import Horizon, Jump
 from vllm_sink.scheduler.stats import SinkStats, attach
-from vllm_sink.startup.compatibility import check_kv_cache_groups
 
 # Under vLLM's logger, to take its handlers and level.
 logger = init_logger("vllm.sink")
@@ -64,13 +64,13 @@ class SinkScheduler(Scheduler):
         # vLLM sends both to the front ends, which derive the pin ceiling from the first.
         self.cache_config.kv_cache_size_tokens = capacity.largest_cache
         self.cache_config.kv_cache_max_concurrency = float(capacity.num_streams)
-        self._pin_ceiling = pin_ceiling(self.vllm_config)
         self._block_bytes = block_bytes(self.kv_cache_config)
         logger.info("%s", capacity.describe(self.vllm_config, self.sink_policy))
 
     def add_request(self, request: Request) -> None:
         if request.request_id not in self.requests:
-            pin = min(self.sink_policy.pinned_tokens(request.sampling_params.extra_args), self._pin_ceiling)
+            asked = self.sink_policy.pinned_tokens(request.sampling_params.extra_args)
+            pin = granted_pin(self.vllm_config, asked)
             PinnedHashes.attach(request, pin, self.sink_policy, self.hash_block_size)
             self._tell_worker_the_pin(request)
         super().add_request(request)

@@ -12,7 +12,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
 from vllm_sink.policy import PIN_ARG, PolicyError, SinkPolicy
-from vllm_sink.scheduler.capacity import pin_ceiling
+from vllm_sink.scheduler.capacity import granted_pin, pin_ceiling
 from vllm_sink.server import bounds
 from vllm_sink.server.bounds import Bound
 from vllm_sink.server.metrics.refusals import Reason, count_refusal
@@ -45,6 +45,9 @@ class Admission:
     def ceiling(self) -> int:
         return pin_ceiling(self.renderer.config)
 
+    def granted(self, pin: int) -> int:
+        return granted_pin(self.renderer.config, pin)
+
     def admit(
         self,
         prompt: Prompt,
@@ -61,7 +64,7 @@ class Admission:
             bound = min(filter(None, (pin_bound, bounds.stream_limit(self.policy))))
             if problem := bound.problem(_length(prompt), max(max_tokens or min_tokens, 1)):
                 self.refuse(bound.reason, problem, "input_tokens")
-            self._check_overflow(prompt, min(pin, self.ceiling), options.overflow or self.policy.overflow)
+            self._check_overflow(prompt, self.granted(pin), options.overflow or self.policy.overflow)
         if max_tokens is None:
             max_tokens = min(max(self.policy.cache, min_tokens), bound.num_tokens - _length(prompt))
         return Admitted(pin, max_tokens)
@@ -72,7 +75,7 @@ class Admission:
         max_tokens = min((limit for limit in limits if limit is not None), default=None)
         admitted = self.admit(prompt, params.extra_args, max_tokens, params.min_tokens)
         settled = copy.copy(params)
-        settled.extra_args = with_pin(params.extra_args, min(admitted.pin, self.ceiling))
+        settled.extra_args = with_pin(params.extra_args, self.granted(admitted.pin))
         settled.max_tokens = admitted.max_tokens
         return settled
 

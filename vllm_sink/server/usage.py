@@ -25,7 +25,7 @@ class Tally:
 
     def __init__(self, admission: Admission, extra_args: Mapping[str, Any] | None) -> None:
         self._policy = admission.policy
-        self._pin = min(admission.policy.pinned_tokens(extra_args), admission.ceiling)
+        self._pin = admission.granted(admission.policy.pinned_tokens(extra_args))
         self.num_prompt = 0
         self.num_output: Counter[int] = Counter()
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from vllm.v1.core.kv_cache_planning import _max_memory_usage_bytes_from_groups
+
 from vllm_sink.compat.patch import Original, Patch
-from vllm_sink.policy import SinkPolicy
+from vllm_sink.policy import PolicyError, SinkPolicy
 
 
 def _skip_capacity_line(original: Original, vllm_config: Any, kv_cache_config: Any) -> None:
@@ -14,15 +16,22 @@ def _skip_capacity_line(original: Original, vllm_config: Any, kv_cache_config: A
 def _check_memory(
     original: Original, builder: Any, vllm_config: Any, groups: Any, available: int, *args: Any
 ) -> None:
-    from vllm.v1.core.kv_cache_planning import _max_memory_usage_bytes_from_groups
-
     if (policy := SinkPolicy.of(vllm_config)) is not None:
-        from vllm_sink.startup.compatibility import check_memory
-
-        check_memory(
-            vllm_config, policy, _max_memory_usage_bytes_from_groups(builder, vllm_config, groups), available
-        )
+        needed = _max_memory_usage_bytes_from_groups(builder, vllm_config, groups)
+        _check_one_stream_fits(vllm_config, policy, needed, available)
     original(builder, vllm_config, groups, available, *args)
+
+
+def _check_one_stream_fits(vllm_config: Any, policy: SinkPolicy, needed: int, available: int) -> None:
+    if needed > available:
+        full_layers = ", name fewer --kv-full-layers" if policy.full_layers else ""
+        raise PolicyError(
+            f"One stream needs {needed / 2**20:,.2f} MiB of KV cache for {policy.sink_tokens:,} sink tokens, "
+            f"a window of {policy.window:,} and {vllm_config.max_in_flight_tokens:,} tokens in flight, which "
+            f"is {(needed - available) / 2**20:,.2f} MiB more than there is. Lower --kv-window or "
+            f"--max-num-batched-tokens{full_layers}, or raise --gpu-memory-utilization or "
+            "--kv-cache-memory-bytes."
+        )
 
 
 PATCH = Patch(

@@ -7,12 +7,10 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
-from vllm.v1.kv_cache_interface import KVCacheGroup
 
-from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, is_cpu_mode
+from vllm_sink.compat.check import check_vllm
+from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
 from vllm_sink.policy import PolicyError, SinkPolicy
-from vllm_sink.scheduler.block_manager import SinkManager, is_pinning
 
 VERSION_KEY = "kv_policy_plugin_version"
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp")
@@ -28,6 +26,7 @@ def plugin_version() -> str:
 
 def check_versions(vllm_config: VllmConfig) -> None:
     """Run in each worker, which may be on another node than the server."""
+    check_vllm()
     expected = vllm_config.additional_config[VERSION_KEY]
     if plugin_version() != expected:
         raise PolicyError(
@@ -99,33 +98,4 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
         yield (
             f"{speculation.method} speculation at this stream limit, which its kernels cannot scan",
             f"Lower --kv-stream-limit to {MAX_SCANNED_TOKENS}",
-        )
-
-
-def check_kv_cache_groups(groups: list[KVCacheGroup], policy: SinkPolicy) -> None:
-    """vLLM may regroup layers after the workers converted them."""
-    expected = (SinkManager, MambaManager, *([FullAttentionManager] if policy.full_layers else []))
-    for group in groups:
-        if not issubclass(group.manager_cls, expected):
-            raise PolicyError(
-                f"{group.layer_names[0]} would keep its KV cache in a {group.manager_cls.__name__}, which "
-                "the sink policy does not bound. Drop --disable-hybrid-kv-cache-manager if it is set; "
-                "otherwise serve this model without --kv-policy sink."
-            )
-    if not any(map(is_pinning, groups)):
-        raise PolicyError(
-            "No layer is left for the sink policy to evict from. Name fewer --kv-full-layers, and drop "
-            "--disable-hybrid-kv-cache-manager if it is set."
-        )
-
-
-def check_memory(vllm_config: VllmConfig, policy: SinkPolicy, needed: int, available: int) -> None:
-    if needed > available:
-        full_layers = ", name fewer --kv-full-layers" if policy.full_layers else ""
-        raise PolicyError(
-            f"One stream needs {needed / 2**20:,.2f} MiB of KV cache for {policy.sink_tokens:,} sink tokens, "
-            f"a window of {policy.window:,} and {vllm_config.max_in_flight_tokens:,} tokens in flight, which "
-            f"is {(needed - available) / 2**20:,.2f} MiB more than there is. Lower --kv-window or "
-            f"--max-num-batched-tokens{full_layers}, or raise --gpu-memory-utilization or "
-            "--kv-cache-memory-bytes."
         )

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import IO, Any
 
-from vllm_sink.cpu.environment import CPU_MODE_VARIABLE, is_cpu_mode
+from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
 
 GRACE_SECONDS = 10
 _PR_SET_PDEATHSIG = 1

@@ -10,6 +10,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionBackend, AttentionType
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.kernels.sink_layer import Sinks
 from vllm_sink.policy import PolicyError, SinkPolicy
 from vllm_sink.scheduler.block_manager import SinkManager
@@ -46,7 +47,7 @@ def convert_model(model: torch.nn.Module, model_config: ModelConfig, conversion:
         if not is_draft and _is_kept_whole(layer, policy):
             continue
         layer.attn_backend = _sink_backend(layer, conversion)
-        is_global = _is_global(layer, vllm_config, policy)
+        is_global = policy.is_global(layer.sliding_window, vllm_config.cache_config.sliding_window)
         if is_global:
             sinks = Sinks(conversion.pins, policy.window, policy.trained_length, rotations[layer.layer_name])
             layer.sliding_window = policy.window
@@ -93,12 +94,6 @@ def _is_kept_whole(layer: Attention, policy: SinkPolicy) -> bool:
     return index in policy.full_layers
 
 
-def _is_global(layer: Attention, vllm_config: VllmConfig, policy: SinkPolicy) -> bool:
-    """A window that all layers share counts as the model's context; start-up fitted the cache inside it."""
-    window = layer.sliding_window
-    return window in (None, vllm_config.cache_config.sliding_window) or window >= policy.trained_length
-
-
 def _sink_backend(layer: Attention, conversion: Conversion) -> type[AttentionBackend]:
     if type(layer.impl) not in conversion.backends:
         raise PolicyError(
@@ -111,3 +106,15 @@ def _sink_backend(layer: Attention, conversion: Conversion) -> type[AttentionBac
 def _layer_config(layer: Attention, sink_tokens: int | None, vllm_config: VllmConfig) -> KVCacheLayerConfig:
     spec = Attention.get_kv_cache_config(layer, vllm_config).spec
     return SinkManager.layer_config(spec, sliding_window=layer.sliding_window, sink_tokens=sink_tokens)
+
+
+PATCH = Patch(
+    reason="Whether a layer is global, and how it rotates, is known only once the model has built its "
+    "layers.",
+    retire_when="A plugin can choose a loaded layer's backend and KV cache manager.",
+    is_required=True,
+    changes=(
+        "vllm.model_executor.layers.attention.attention:Attention.__init__",
+        "vllm.model_executor.layers.attention.attention:Attention.get_kv_cache_config",
+    ),
+)

@@ -8,6 +8,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import is_pinning
 from vllm_sink.worker.block_tables import Pins, SinkBlockTables
@@ -57,3 +58,14 @@ class SinkModelRunner(GPUModelRunner):
             is_pinning(group) and block_ids[last_token // group.block_size] == NULL_BLOCK_ID
             for group, block_ids in zip(self.kv_cache_config.kv_cache_groups, request.block_ids, strict=True)
         )
+
+
+PATCH = Patch(
+    reason="The runner builds its block tables and its n-gram speculator from fixed classes.",
+    retire_when="A subclass can choose those classes.",
+    is_required=True,
+    changes=(
+        "vllm.v1.worker.gpu.block_table:BlockTables.__init__",
+        "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator.__init__",
+    ),
+)

@@ -5,11 +5,11 @@ from vllm.utils.torch_utils import kv_cache_dtype_str_to_dtype
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheLayerConfig, get_kv_quant_mode
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, get_kv_quant_mode
 
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import SinkManager
-from vllm_sink.scheduler.capacity import Capacity, block_bytes, steady_blocks
+from vllm_sink.scheduler.capacity import fit_streams
 from vllm_sink.tools.errors import UserError
 
 # Large enough for any one stream, so that a row has its bytes even where it does not fit.
@@ -42,26 +42,13 @@ def fit(config: VllmConfig, pool_bytes: int) -> tuple[int, int]:
     resolve_kv_cache_layout(config, [["LBNHC"]], layers.values())
     groups = get_global_kv_cache_groups(config, [layers])
     try:
-        return _capacity(config, plan_kv_cache(config, [layers], [pool_bytes], groups)[0])
+        return fit_streams(config, plan_kv_cache(config, [layers], [pool_bytes], groups)[0])
     except ValueError:
-        return _capacity(config, plan_kv_cache(config, [layers], [BOUNDLESS_BYTES], groups)[0])[0], 0
-
-
-def _capacity(config: VllmConfig, pool: KVCacheConfig) -> tuple[int, int]:
-    if policy := SinkPolicy.of(config):
-        capacity = Capacity.of(config, pool, policy)
-        return capacity.stream_bytes, capacity.num_streams
-    # vLLM's own figure charges local layers for a prefill in flight, which would flatter the policy.
-    blocks = 0
-    for group in pool.kv_cache_groups:
-        peak = group.max_allocated_blocks_per_request(config)
-        window = getattr(group.manager_config.params, "sliding_window", None)
-        blocks += min(peak, steady_blocks(0, window, group.block_size)) if window else peak
-    return blocks * block_bytes(pool), (pool.num_blocks - 1) // blocks
+        return fit_streams(config, plan_kv_cache(config, [layers], [BOUNDLESS_BYTES], groups)[0])[0], 0
 
 
 def _layer(config: VllmConfig, index: int) -> KVCacheLayerConfig:
-    """As the loaded layer would describe itself, after engine/convert.py."""
+    """As the loaded layer would describe itself, after worker/convert.py."""
     model, cache = config.model_config, config.cache_config
     shape = model.model_arch_config[index]
     spec = AttentionSpec(
@@ -80,6 +67,6 @@ def _layer(config: VllmConfig, index: int) -> KVCacheLayerConfig:
         if window:
             return SlidingWindowManager.layer_config(spec, sliding_window=window)
         return FullAttentionManager.layer_config(spec)
-    if window in (None, cache.sliding_window) or window >= policy.trained_length:
+    if policy.is_global(window, cache.sliding_window):
         return SinkManager.layer_config(spec, sliding_window=policy.window, sink_tokens=policy.sink_tokens)
     return SinkManager.layer_config(spec, sliding_window=window, sink_tokens=None)

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_sink.cpu.environment import CPU_MODE_VARIABLE
+from vllm_sink.cpu_mode import CPU_MODE_VARIABLE
 from vllm_sink.policy import Settings
 from vllm_sink.tools.arguments import sink_flags
 from vllm_sink.tools.errors import UserError

@@ -9,6 +9,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import PolicyError
 from vllm_sink.startup.compatibility import usable_backends
 from vllm_sink.worker.overriding import overriding
@@ -18,7 +19,6 @@ logger = init_logger("vllm.sink")
 
 @contextmanager
 def choosing_backends() -> Iterator[None]:
-    """vLLM's own order of preference includes backends that would ignore the pinned tokens."""
     choose = functools.partial(_choose, current_platform.get_attn_backend_cls)
     with overriding(current_platform, "get_attn_backend_cls", choose):
         yield
@@ -39,3 +39,14 @@ def _choose(validate: Callable[..., str], selected: AttentionBackendEnum | None,
         f"--kv-policy sink has no attention backend for this model on this device. {'; '.join(refusals)}. "
         "Change --attention-backend, --dtype or --kv-cache-dtype, or drop --kv-policy sink."
     )
+
+
+PATCH = Patch(
+    reason="vLLM's own order of preference includes backends that would ignore the pinned tokens.",
+    retire_when="A plugin can limit the backends that vLLM chooses from.",
+    is_required=True,
+    changes=(
+        "vllm.platforms.interface:Platform.get_attn_backend_cls",
+        "vllm.platforms.cuda:CudaPlatformBase.get_attn_backend_cls",
+    ),
+)

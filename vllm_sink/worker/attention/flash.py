@@ -13,6 +13,7 @@ from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionMetadataBuilder,
 )
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.kernels.sink_layer import Parts
 from vllm_sink.worker.attention.narrowing import NarrowingBuilder, stock_window
 from vllm_sink.worker.attention.pinning import PinningImpl
@@ -76,3 +77,13 @@ class SinkFlashAttentionBackend(FlashAttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[SinkFlashAttentionBuilder]:
         return SinkFlashAttentionBuilder
+
+
+# `attend_to_window` copies its causal call.
+RELIES_ON = ("vllm.v1.attention.backends.flash_attn:FlashAttentionImpl.forward",)
+PATCH = Patch(
+    reason="The builder plans for one fixed window, and a decode step here has none.",
+    retire_when="The builder takes the window of each step.",
+    is_required=True,
+    changes=("vllm.v1.attention.backends.flash_attn:FlashAttentionMetadataBuilder._get_scheduler_metadata",),
+)

@@ -19,6 +19,7 @@ from vllm.v1.attention.backends.triton_attn import (
 )
 from vllm.v1.attention.ops import triton_unified_attention as operators
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.kernels.sink_layer import Parts, Scratch, Sinks, Step
 from vllm_sink.worker.attention.narrowing import NarrowingBuilder, stock_window
 from vllm_sink.worker.attention.pinning import PinningImpl, Workspace
@@ -96,3 +97,14 @@ class SinkTritonBackend(TritonAttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[SinkTritonBuilder]:
         return SinkTritonBuilder
+
+
+_OPERATORS = "vllm.v1.attention.ops.triton_unified_attention"
+# It launches the two kernels, by the argument names used above.
+RELIES_ON = (f"{_OPERATORS}:unified_attention",)
+PATCH = Patch(
+    reason="vLLM's Triton attention returns no log-sum-exp.",
+    retire_when="It can return one.",
+    is_required=True,
+    changes=(f"{_OPERATORS}:kernel_unified_attention", f"{_OPERATORS}:reduce_segments"),
+)

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from vllm.model_executor.layers.fused_qk_norm_rope import fused_qk_rmsnorm_rope_gate
 
+from vllm_sink.compat.patch import Patch
+
 
 def adapt_fused_kernel(block: nn.Module) -> None:
     """Hand the kernel this step's exact table. Other models that inherit the switch take their plain path."""
@@ -37,3 +39,11 @@ def _project_qkv_gate(
         norm_beta=1.0,
     )
     return query, key, value, gate
+
+
+PATCH = Patch(
+    reason="The block hands vLLM's RoPE table straight to its fused kernel.",
+    retire_when="It asks its RoPE module for the table.",
+    is_required=True,
+    changes=("vllm.model_executor.models.qwen3_next:Qwen3NextAttention._project_qkv_gate",),
+)

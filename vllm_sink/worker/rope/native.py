@@ -100,3 +100,12 @@ def _float32_table(rope: nn.Module, length: int) -> torch.Tensor:
         # The others' frequencies do not depend on the table's length, which may be millions of rows.
         rope.max_position_embeddings = min(rope.max_position_embeddings, 2048)
     return rope._compute_cos_sin_cache()
+
+
+_STOCK = "vllm.model_executor.layers.rotary_embedding"
+# `ExactNativeRope` takes the place of these.
+RELIES_ON = (
+    f"{_STOCK}.base:RotaryEmbedding",
+    f"{_STOCK}.mrope:MRotaryEmbedding",
+    f"{_STOCK}.phi3_long_rope_scaled_rope:Phi3LongRoPEScaledRotaryEmbedding",
+)

@@ -16,6 +16,7 @@ from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.fused_moe import MoERunner
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.worker.overriding import overriding
 from vllm_sink.worker.rope.spectrum import UnsupportedRope
 
@@ -109,3 +110,12 @@ class Probe:
         self.seen[layer.layer_name].append([x.to("cpu", torch.float32, copy=True) for x in inputs])
         shape = output_shape or (len(query), layer.num_heads * layer.head_size_v)
         return query.new_zeros(shape, dtype=output_dtype).view(-1, shape[-1])
+
+
+PATCH = Patch(
+    reason="Only a trial run shows how a layer rotates. During it, stand-ins replace the forward of "
+    "attention layers, adapters and experts.",
+    retire_when="Each attention layer declares its rotation.",
+    is_required=True,
+    changes=("vllm.model_executor.layers.attention.attention:Attention.forward",),
+)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from vllm.config import ModelConfig
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.worker.overriding import overriding
 from vllm_sink.worker.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRope, sample_positions
 
@@ -14,7 +15,7 @@ ALL_LAYERS = "all_layers"
 
 
 def building_with_fixed_rope() -> AbstractContextManager[None]:
-    """Load models inside this, or vLLM expects dynamic RoPE to rescale and turns torch.compile off."""
+    """Load models inside this."""
     from vllm.model_executor.models.transformers import utils
 
     return overriding(utils, "dynamic_rope_update_is_noop", lambda vllm_config: True)
@@ -70,3 +71,11 @@ def _call(
     if not isinstance(outputs, tuple) or [output.shape[:-1] for output in outputs] != [x.shape[:-1]] * 2:
         raise UnsupportedRope(f"its {type(rope).__name__} does not return a cosine and a sine for each token")
     return [output[0] for output in outputs]
+
+
+PATCH = Patch(
+    reason="vLLM would expect dynamic RoPE to rescale up to the stream limit, and turn torch.compile off.",
+    retire_when="vLLM separates a request's length from the model's context.",
+    is_required=True,
+    changes=("vllm.model_executor.models.transformers.utils:dynamic_rope_update_is_noop",),
+)
