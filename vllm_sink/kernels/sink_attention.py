@@ -210,9 +210,10 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     if first_token >= end_token:
         return
 
-    tokens = first_token + tl.arange(0, TILE_ROWS) // LAYER.group
-    heads = kv_head * LAYER.group + tl.arange(0, TILE_ROWS) % LAYER.group
-    is_row = tokens < end_token
+    # In this order a thread gets several heads of one token, and computes their angles once.
+    rows = tl.arange(0, TILE_ROWS)
+    tokens, heads = first_token + rows % TILE_TOKENS, kv_head * LAYER.group + rows // TILE_TOKENS
+    is_row = (tokens < end_token) & (rows < TILE_TOKENS * LAYER.group)
     token_to_window = seq_len - query_end - (LAYER.window - 1)
     window_starts = tokens + token_to_window
     if part < num_edge_parts:
@@ -229,7 +230,7 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
         cache = tl.minimum(pin + LAYER.window, LAYER.trained_length)
         distances = tl.maximum(window_starts + LAYER.window - cache, 0)
 
-    parts = (tokens.to(tl.int64) * LAYER.num_heads + heads) * num_parts + part
+    parts = (tokens * LAYER.num_heads + heads) * num_parts + part
     if output is None:
         if first_key >= end_key:
             tl.store(tops + parts, _NO_SCORE, is_row)
