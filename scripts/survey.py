@@ -96,6 +96,9 @@ class Survey:
                 yield f"{name} must both declare a PATCH and be listed once in compat/index.py."
         wrapped = Counter(target for patch in self._patches.values() for target in patch.wraps)
         yield from (f"{target} is wrapped {count} times." for target, count in wrapped.items() if count > 1)
+        for name, patch in self._patches.items():
+            if not name.startswith("cpu.") and not all(map(_is_vllms, [*patch.wraps, *patch.changes])):
+                yield f"{name} patches another library than vLLM, which others in the process may use."
         for name in sorted(self._modules.keys() - self._patches.keys()):
             if _changes_objects_in_place(name):
                 yield f"{name} calls overriding() or sets __class__, so it must declare a PATCH."

@@ -48,6 +48,8 @@ def test_every_route_serves_past_the_trained_length_and_counts_evictions(server,
 
 
 @pytest.mark.parametrize("stream", [False, True])
+# OpenAI's client calls the completions route deprecated.
+@pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 def test_the_official_clients_show_the_counts(server, stream):
     messages, common = history(4), {"model": server.model, "stream": stream, "extra_body": {"temperature": 0}}
     options = {"max_tokens": 1, "stream_options": {"include_usage": True} if stream else None}

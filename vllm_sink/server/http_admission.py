@@ -71,7 +71,8 @@ class HttpAdmission(Admission):
 
 
 def _asked_max_tokens(request: Any) -> int | None:
-    values = (getattr(request, name) for name in _max_tokens_fields(request))
+    # Not `getattr`, which would warn that a chat's `max_tokens` is deprecated.
+    values = (vars(request)[name] for name in _max_tokens_fields(request))
     return next((value for value in values if value is not None), None)
 
 
