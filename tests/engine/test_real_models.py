@@ -13,25 +13,26 @@ POOL = ("--kv-cache-memory-bytes", 2**27)
 
 
 @pytest.mark.parametrize(
-    ("name", "largest", "mean"),
+    ("name", "largest", "mean", "backend"),
     [
-        ("smollm2-135m-instruct-s16-w240", 1e-3, 1e-3),
-        ("smollm2-135m-instruct-s4-w124", 1e-3, 1e-3),
+        ("smollm2-135m-instruct-s16-w240", 1e-3, 1e-3, "auto"),
+        ("smollm2-135m-instruct-s4-w124", 1e-3, 1e-3, "auto"),
+        pytest.param("smollm2-135m-instruct-s4-w124", 1e-3, 1e-3, "TRITON_ATTN", marks=pytest.mark.slow),
         # Pythia is noisy in float32.
-        ("pythia-160m-s16-w112", 1e-2, 1e-3),
+        ("pythia-160m-s16-w112", 1e-2, 1e-3, "auto"),
     ],
 )
-def test_logprobs_match_the_papers_code(name, largest, mean):
+def test_logprobs_match_the_papers_code(name, largest, mean, backend):
     golden = load_golden(name)
-    flags = (
+    flags = [
         "--kv-policy",
         "sink",
         "--kv-sink-tokens",
         golden["sink_tokens"],
         "--kv-window",
         golden["window"],
-    )
-    with serve(golden["model"], *flags, *POOL) as server:
+    ]
+    with serve(golden["model"], *flags, "--attention-backend", backend, *POOL) as server:
         scored = server.complete(golden["token_ids"], prompt_logprobs=0, max_tokens=12)
         rescored = server.complete(scored.token_ids, prompt_logprobs=0)
     errors = (torch.tensor(scored.prompt_logprobs) - torch.tensor(golden["logprobs"])).abs()

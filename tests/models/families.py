@@ -164,3 +164,17 @@ def save_model(folder, model_type, settings):
     make_model(model_type, settings).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def with_heads_of_32(settings):
+    """The same model with heads twice as wide, which is the least that vLLM's Triton attention takes."""
+    doubled = {"hidden_size", "head_dim", "global_head_dim", "rotary_dim", "out_hidden_size"}
+
+    def widen(key, value):
+        if isinstance(value, dict):
+            return with_heads_of_32(value)
+        if key == "mrope_section":
+            return [2 * pairs for pairs in value]
+        return 2 * value if key in {*doubled, "short_factor", "long_factor"} else value
+
+    return {key: widen(key, value) for key, value in settings.items()}

@@ -1,9 +1,10 @@
 """Every family on the real engine, against the oracle, several times past its trained length."""
 
 import pytest
-from families import SERVED, TRAINED, save_model
+from families import SERVED, TRAINED, save_model, with_heads_of_32
 from support.engine import Engine
 from support.exactness import TOLERANCE, assert_exact, oracle_error
+from support.inside import generate_with_poison, impl_names
 from support.tiny import random_tokens
 
 SINKS, WINDOW = 5, 43
@@ -20,9 +21,11 @@ ENGINE_OPTIONS = {
 }
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in SERVED]
-)
+def families(quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in SERVED]
+
+
+@pytest.mark.parametrize("family", families(QUICK))
 def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
     model = save_model(tmp_path, *SERVED[family])
     prompts = [random_tokens(5 * TRAINED), random_tokens(3 * TRAINED, seed=1), random_tokens(30, seed=2)]
@@ -37,3 +40,22 @@ def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
     assert oracle_error(model, long, 0, WINDOW, rope_length=SINKS + WINDOW) > 100 * TOLERANCE
     if family != "cohere2":  # Its global layers have no RoPE.
         assert oracle_error(model, long, SINKS, WINDOW, rerotate=False) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("family", families(quick={"gpt-oss"}))
+def test_matches_the_oracle_on_triton_attention_with_freed_blocks_poisoned(family, tmp_path):
+    model_type, settings = SERVED[family]
+    model, pins = save_model(tmp_path, model_type, with_heads_of_32(settings)), [SINKS, LONG_PIN]
+    options = {
+        "attention_backend": "TRITON_ATTN",
+        "enable_prefix_caching": False,
+        **ENGINE_OPTIONS.get(family, {}),
+    }
+    prompts = [random_tokens(TRAINED + 7), random_tokens(TRAINED + 40, seed=1)]
+    with Engine(model, POLICY, max_num_batched_tokens=90, num_gpu_blocks_override=100, **options) as engine:
+        assert "SinkTritonImpl" in engine.call(impl_names)
+        results, *_ = engine.call(generate_with_poison, prompts, 3, False, pins, {"prompt_logprobs": 0})
+    short, pinned = sorted(results, key=lambda result: len(result.prompt))
+    assert_exact(model, short, SINKS, WINDOW)
+    assert_exact(model, pinned, LONG_PIN, WINDOW, rope_length=SINKS + WINDOW)
+    assert oracle_error(model, pinned, 0, WINDOW, rope_length=SINKS + WINDOW) > 100 * TOLERANCE

@@ -7,7 +7,7 @@ import pytest
 from support.cpu_flash_attention import use_flash_attention
 from support.engine import Engine, EngineError
 from support.exactness import assert_exact, assert_exact_with_fp8
-from support.inside import generate_with_poison
+from support.inside import generate_with_poison, impl_names, set_kv_scales
 from support.tiny import random_tokens, tiny_model
 
 SINKS, WINDOW = 5, 40
@@ -16,11 +16,6 @@ POLICY = {"sink_tokens": SINKS, "window": WINDOW}
 
 def start(model, **options):
     return Engine(model, POLICY, setup=use_flash_attention, max_num_batched_tokens=64, **options)
-
-
-def impl_names(llm):
-    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    return {type(layer.impl).__name__ for layer in layers}
 
 
 def test_mixed_pins_and_lengths_match_the_oracle():
@@ -73,12 +68,6 @@ def test_what_the_gpu_cannot_do_is_refused_with_the_way_out():
     causes = r"FLASH_ATTN: .*kv_cache_dtype not supported.*TRITON_ATTN: .*head_size.*--kv-cache-dtype"
     with pytest.raises(EngineError, match=causes):
         Engine(tiny_model(), POLICY, setup=choose_backends_as_an_a100, **options).close()
-
-
-def set_kv_scales(llm, scale):
-    for layer in llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
-        layer._k_scale.fill_(scale)
-        layer._v_scale.fill_(scale)
 
 
 @pytest.mark.parametrize("setup", [use_flash_attention, None])

@@ -81,7 +81,7 @@ class _Kernels:
         self.merging: dict[int, dict[int, tuple[int, Launcher]]] = {}
 
     def _attending(self, tiling: Tiling) -> Launcher:
-        options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+        options = tiling.options
         if PDL1:
             options["launch_pdl"] = True
         return Launcher(attend_to_sinks_kernel, self.layout, tiling.rows, tiling.keys, PDL1, **options)

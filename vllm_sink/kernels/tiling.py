@@ -16,22 +16,43 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def options(self) -> dict[str, int]:
+        # Left to itself, NVIDIA's assembler would rather spill a few registers than use more than 128.
+        registers = {} if isinstance(_architecture(), str) else {"maxnreg": 255}
+        return {"num_warps": self.warps, "num_stages": self.stages, **registers}
+
 
 def padded_channels(head_size: int) -> int:
     return max(16, triton.next_power_of_2(head_size))
 
 
 def tilings(group: int, channels: int, element_size: int) -> tuple[Tiling, Tiling]:
-    """For decodes, which have few rows to fill a tile with, and for prefills, whose rows share each key."""
-    keys = max(16, min(64, 2**14 // (channels * element_size)))
-    # Block ids are loaded one stage before keys, so two buffers of keys take five stages.
-    stages = 5
-    least_rows = max(16, triton.next_power_of_2(group))
-    large_rows = 64 if channels <= 256 and element_size == 2 else 16
-    return (
-        Tiling(least_rows, keys, 4 if channels <= 128 else 8, stages),
-        Tiling(max(least_rows, large_rows), keys, 4 if channels <= 128 else 8, stages),
+    """For decodes, which have few rows to fill a tile with, and for prefills, whose rows share each key.
+
+    Each is the largest that neither spills registers nor passes the GPU's shared memory.
+    """
+    architecture = _architecture()
+    # Block ids are loaded two stages before keys, so two buffers of keys take five stages. AMD GPUs have
+    # room for one.
+    stages = 2 if isinstance(architecture, str) else 5
+    if element_size == 4 or architecture == 75 or channels > 256:
+        # Without matrix instructions, or with the widest heads, only the least tile fits.
+        decode = prefill = Tiling(16, 16, 8, stages)
+    elif channels == 256:
+        decode, prefill = Tiling(16, 32, 8, stages), Tiling(32, 16, 8, stages)
+    else:
+        decode = Tiling(16, 64, 4, stages)
+        prefill = Tiling(128, 64, 8, stages) if architecture == 90 else Tiling(64, 32, 4, stages)
+    least_rows = triton.next_power_of_2(group)
+    return decode._replace(rows=max(decode.rows, least_rows)), prefill._replace(
+        rows=max(prefill.rows, least_rows)
     )
+
+
+def _architecture() -> int | str:
+    """90 for an H100, "gfx942" for an MI300."""
+    return 80 if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target().arch
 
 
 def count_parts(num_programs: int, has_edge: bool, room: int) -> int:
