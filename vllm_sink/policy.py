@@ -13,8 +13,11 @@ PIN_MODES = ("auto", "none", "system", "task")
 OVERFLOW_MODES = ("history", "all", "none")
 
 MIN_DEFAULT_STREAM_LIMIT = 2**20
-# vLLM keeps sequence lengths in int32 and adds a step's tokens to them.
-MAX_STREAM_LIMIT = 2**30
+# The second and third axes of a CUDA launch grid end here.
+MAX_GRID_HEIGHT = 65535
+# vLLM copies a prompt to the worker, and counts its tokens for penalties, with one row of a grid for every
+# 1,024 tokens. A longer prompt would stop the engine.
+MAX_STREAM_LIMIT = MAX_GRID_HEIGHT * 1024
 
 
 class PolicyError(ValueError):
@@ -103,7 +106,7 @@ class Settings:
         if not cache <= self.stream_limit <= MAX_STREAM_LIMIT:
             raise PolicyError(
                 f"--kv-stream-limit must be between the cache size ({cache} tokens) and {MAX_STREAM_LIMIT}, "
-                f"not {self.stream_limit}."
+                f"the longest prompt that vLLM's GPU kernels can be launched for, not {self.stream_limit}."
             )
         if self.full_layers and self.stream_limit > trained_length:
             raise PolicyError(

@@ -68,6 +68,9 @@ def test_one_dict_configures_two_engines():
         ("--kv-window 500", "516 tokens, more than the 512"),
         ("--kv-sink-tokens 512", "more than the 512"),
         ("--kv-stream-limit 100", "between the cache size"),
+        ("--kv-stream-limit 67107841", "67107840, the longest prompt that vLLM's GPU kernels"),
+        ("--monokernel", "Drop --monokernel"),
+        ('--additional-config {"decode_backend":"latency_specialized"}', "decode_backend from --additional"),
         ("--kv-max-sink-tokens 4", "is below --kv-sink-tokens"),
         ("--kv-full-layers 0,2", "layers are 0 to 1"),
         ("--kv-full-layers 0 --kv-stream-limit 600", "cannot pass the trained context"),
@@ -83,7 +86,7 @@ def test_one_dict_configures_two_engines():
         ("--kv-offloading-size 1", "KV offloading"),
         ('--kv-transfer-config {"kv_connector":"ExampleConnector","kv_role":"kv_both"}', "a KV connector"),
         ("--tensor-parallel-size 4 --decode-context-parallel-size 2", "context parallelism"),
-        ("--attention-backend TRITON_ATTN", "TRITON_ATTN attention backend"),
+        ("--attention-backend FLASHINFER", "FLASHINFER attention backend"),
         ("--scheduler-cls vllm.v1.core.sched.scheduler.Scheduler", "Drop --scheduler-cls"),
         ("--worker-cls my.Worker", "Use --worker-extension-cls"),
         (

@@ -10,13 +10,13 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_sink.compat.check import check_vllm
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
-from vllm_sink.policy import PolicyError, SinkPolicy
+from vllm_sink.policy import MAX_GRID_HEIGHT, PolicyError, SinkPolicy
 
 VERSION_KEY = "kv_policy_plugin_version"
 SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp")
-# These launch one CUDA block for every 256 tokens of the stream limit, along an axis that ends at 65,535.
+# These launch one CUDA block for every 256 tokens of the stream limit, along the grid's height.
 SCANNING_METHODS = ("ngram", "ngram_gpu", "suffix")
-MAX_SCANNED_TOKENS = 65535 * 256
+MAX_SCANNED_TOKENS = MAX_GRID_HEIGHT * 256
 ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
@@ -68,6 +68,12 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
         yield "micro-batching, which reorders a batch's pins", "Drop --enable-dbo and --ubatch-size"
     if cache.kv_sharing_fast_prefill:
         yield "--kv-sharing-fast-prefill, which skips positions in some layers", "Drop that flag"
+    # vLLM sets this field for either spelling.
+    if config.kernel_config.monokernel:
+        yield (
+            "a model's own decode kernel, which would ignore the pin",
+            "Drop --monokernel, or decode_backend from --additional-config",
+        )
     if not scheduler.enable_chunked_prefill:
         yield "chunked prefill off, as a long prompt would not fit", "Drop --no-enable-chunked-prefill"
     if scheduler.scheduler_cls is not None:
