@@ -70,6 +70,15 @@ def test_default_windows_fit_a_model_whose_layers_all_slide():
     assert [row["window"] for row in plan(model, "--json").json()["rows"]] == [None, 1008, 4080]
 
 
+@pytest.mark.parametrize(
+    ("memory", "flags", "sequences"),
+    [("24GiB", [], 256), ("80GiB", [], 1024), ("80GiB", ["--max-num-seqs=88"], 88)],
+)
+def test_host_memory_follows_the_sequences_that_the_gpu_would_serve(memory, flags, sequences):
+    _, row = plan(tiny_model(), "--windows", WINDOW, "--json", "--", *flags, memory=memory).json()["rows"]
+    assert row["host_bytes"] == 4 * sequences * 2**20
+
+
 def test_a_row_that_would_not_start_says_so():
     flags = ["--windows", 16, "--", "--kv-cache-memory-bytes", 120_000, "--max-num-batched-tokens", 16]
     rows = plan(tiny_model(), *flags).stdout.splitlines()

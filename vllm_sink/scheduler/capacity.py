@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import is_pinning
 
-BYTES_PER_TOKEN_ID = 4
+BYTES_PER_ENTRY = 4
 
 
 def steady_blocks(pinned_tokens: int, window: int, block_size: int) -> int:
@@ -39,6 +39,20 @@ def fit_streams(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> tupl
     return steady * block_bytes(kv_cache_config), _usable_blocks(kv_cache_config) // steady
 
 
+def host_table_bytes(vllm_config: VllmConfig) -> int:
+    """The host memory that a worker pins for vLLM's tables with an entry for every possible token."""
+    model, speculation = vllm_config.model_config, vllm_config.speculative_config
+    are_token_ids_on_gpu = (
+        speculation is not None and speculation.speculator_config.prefer_dense_token_history
+    )
+    num_tables = 0 if are_token_ids_on_gpu else 1
+    if model.uses_mrope:
+        num_tables += model.mrope_num_dims
+    if model.enable_trace_replay:
+        num_tables += 1
+    return num_tables * BYTES_PER_ENTRY * vllm_config.scheduler_config.max_num_seqs * model.max_model_len
+
+
 @dataclass(frozen=True)
 class Capacity:
     stream_bytes: int
@@ -57,7 +71,7 @@ class Capacity:
         return cls(*fit_streams(vllm_config, kv_cache_config), policy.cache + spare_tokens)
 
     def describe(self, vllm_config: VllmConfig, policy: SinkPolicy) -> str:
-        host_bytes = BYTES_PER_TOKEN_ID * vllm_config.scheduler_config.max_num_seqs * policy.stream_limit
+        host_bytes = host_table_bytes(vllm_config)
         return (
             f"KV policy sink: {policy.sink_tokens:,} sink tokens (a request may pin "
             f"{pin_ceiling(vllm_config):,}), window {policy.window:,}, stream limit {policy.stream_limit:,} "
@@ -83,3 +97,11 @@ def _steady_group_blocks(group: KVCacheGroup, vllm_config: VllmConfig) -> int:
     params = group.manager_config.params
     pinned = params.sink_tokens if is_pinning(group) else 0
     return min(peak, steady_blocks(pinned, params.sliding_window, group.block_size))
+
+
+# `host_table_bytes` counts the tables that these allocate.
+RELIES_ON = (
+    "vllm.v1.worker.gpu.states:RequestState.__init__",
+    "vllm.v1.worker.gpu.mm.rope:RopeState.__init__",
+    "vllm.v1.worker.gpu.sample.trace_replay:TraceReplayState.__init__",
+)

@@ -19,6 +19,7 @@ from vllm_sink.worker.attention.pinning import Workspace
 from vllm_sink.worker.attention.triton import SinkTritonBackend
 from vllm_sink.worker.convert import Conversion, convert_model
 from vllm_sink.worker.model_runner import SinkModelRunner
+from vllm_sink.worker.pinned_memory import pinning_exact_sizes
 from vllm_sink.worker.rope import building_with_fixed_rope
 
 
@@ -29,12 +30,13 @@ class SinkWorker(Worker):
     }
 
     def _make_model_runner(self) -> SinkModelRunner:
-        return SinkModelRunner(self.vllm_config, self.device)
+        with pinning_exact_sizes():
+            return SinkModelRunner(self.vllm_config, self.device)
 
     def load_model(self, **kwargs: Any) -> None:
         config, runner = self.vllm_config, self.model_runner
         check_versions(config)
-        with building_with_fixed_rope(), choosing_backends():
+        with building_with_fixed_rope(), choosing_backends(), pinning_exact_sizes():
             super().load_model(**kwargs)
 
         workspace = Workspace(Scratch(self.device), Scratch(self.device))

@@ -87,6 +87,10 @@ def _print(plan: "Plan") -> None:
             f"KV cache on each GPU: about {format_size(plan.pool_bytes)}, beside "
             f"{format_size(plan.weight_bytes)} of weights. The server's start-up line has the exact count."
         )
+    say(
+        f"With a window, each worker pins {format_size(plan.rows[-1].host_bytes)} of host memory. "
+        "It grows with --max-num-seqs and --kv-stream-limit."
+    )
     say("Full attention is counted at its longest stream; shorter ones take less. Evicted text is forgotten.")
 
 

@@ -15,8 +15,8 @@ from vllm_sink.tools.offline import engine_arguments
 GIB = 2**30
 RESERVED_SHARE = 0.08
 DEFAULT_CACHES = (1024, 4096, 16384, 65536)
-# vLLM's default for the tokens in a step, by the least GPU memory.
-STEP_TOKENS = {160 * GIB: 16384, 70 * GIB: 8192, 0: 2048}
+# vLLM's defaults for the tokens and the sequences in a step, by the least GPU memory.
+STEP_LIMITS = {160 * GIB: (16384, 1024), 70 * GIB: (8192, 1024), 0: (2048, 256)}
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Row:
     stream_bytes: int
     streams: int
     """0 where the server would not start."""
+    host_bytes: int
+    """Pinned by each worker."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,11 @@ class Plan:
 def make_plan(args: argparse.Namespace) -> Plan:
     # The plan is for the GPU described, not for one that this machine may have.
     os.environ[CPU_MODE_VARIABLE] = "1"
-    step_tokens = next(tokens for memory, tokens in STEP_TOKENS.items() if args.gpu_memory >= memory)
-    flags = [f"--max-num-batched-tokens={step_tokens}", *args.vllm_flags]
+    flags = _with_step_limits(args)
     stock = engine_arguments(args.model, flags)
     given_pool, utilization = stock.kv_cache_memory_bytes, stock.gpu_memory_utilization
     full = _engine_config(args.model, stock)
+    from vllm_sink.scheduler.capacity import host_table_bytes
     from vllm_sink.tools.plan import pool, weights
 
     context = full.model_config.max_model_len
@@ -71,9 +73,9 @@ def make_plan(args: argparse.Namespace) -> Plan:
                 f"The weights take {weight_bytes / GIB:,.1f} GiB on each GPU and leave no room for a KV "
                 "cache. Spread them over more GPUs, as in: -- --tensor-parallel-size 2"
             )
-    rows = [Row(None, context, *pool.fit(full, pool_bytes))]
+    rows = [Row(None, context, *pool.fit(full, pool_bytes), host_table_bytes(full))]
     for window, config in zip(windows, configs, strict=True):
-        rows.append(Row(window, args.pin + window, *pool.fit(config, pool_bytes)))
+        rows.append(Row(window, args.pin + window, *pool.fit(config, pool_bytes), host_table_bytes(config)))
     return Plan(args.model, args.pin, weight_bytes, pool_bytes, rows)
 
 
@@ -82,6 +84,17 @@ def default_windows(pin: int, largest_cache: int) -> list[int]:
     windows = [cache - Settings.sink_tokens for cache in DEFAULT_CACHES]
     room = largest_cache - pin
     return [window for window in windows if pin <= window <= room] or [max(1, room // 2)]
+
+
+def _with_step_limits(args: argparse.Namespace) -> list[str]:
+    """The user's vLLM flags, after the defaults of the GPU described."""
+    tokens, sequences = next(limits for memory, limits in STEP_LIMITS.items() if args.gpu_memory >= memory)
+    tokens = engine_arguments(args.model, args.vllm_flags).max_num_batched_tokens or tokens
+    return [
+        f"--max-num-batched-tokens={tokens}",
+        f"--max-num-seqs={min(sequences, tokens)}",
+        *args.vllm_flags,
+    ]
 
 
 def _engine_config(model: str, arguments: Any) -> Any:
