@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import PolicyError
@@ -29,6 +32,8 @@ def _choose(validate: Callable[..., str], selected: AttentionBackendEnum | None,
     for backend in usable_backends() if selected is None else [selected]:
         try:
             path = validate(backend, **layer)
+            if backend == AttentionBackendEnum.FLASH_ATTN:
+                _check_flash_attention(layer["attn_selector_config"])
         except ValueError as error:
             refusals.append(f"{backend.name}: {str(error).rpartition('Reason: ')[2]}")
             continue
@@ -39,6 +44,17 @@ def _choose(validate: Callable[..., str], selected: AttentionBackendEnum | None,
         f"--kv-policy sink has no attention backend for this model on this device. {'; '.join(refusals)}. "
         "Change --attention-backend, --dtype or --kv-cache-dtype, or drop --kv-policy sink."
     )
+
+
+def _check_flash_attention(layer: AttentionSelectorConfig) -> None:
+    """vLLM accepts these set-ups, and its first forward pass then fails."""
+    has_fp8_cache = (layer.kv_cache_dtype or "").startswith("fp8")
+    version = get_flash_attn_version(
+        head_size=layer.head_size, has_sinks=layer.has_sink, fp8_kv_cache=has_fp8_cache
+    )
+    writes_float16_from_fp8 = version == 4 and current_platform.is_device_capability_family(90)
+    if has_fp8_cache and layer.dtype == torch.float16 and not writes_float16_from_fp8:
+        raise ValueError(f"with an fp8 KV cache, FlashAttention {version} on this GPU needs --dtype bfloat16")
 
 
 PATCH = Patch(

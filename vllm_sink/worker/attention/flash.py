@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import current_platform
+from vllm.utils.math_utils import round_up
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backends import flash_attn
 from vllm.v1.attention.backends.flash_attn import (
@@ -18,6 +20,9 @@ from vllm_sink.kernels.sink_layer import Parts
 from vllm_sink.worker.attention.narrowing import NarrowingBuilder, stock_window
 from vllm_sink.worker.attention.pinning import PinningImpl
 from vllm_sink.worker.overriding import overriding
+
+# On a B200, FlashAttention 4 has a kernel for decoding, but only for blocks that are a multiple of this.
+BLACKWELL_PAGE_TOKENS = 128
 
 
 class SinkFlashAttentionImpl(PinningImpl, FlashAttentionImpl):
@@ -70,6 +75,13 @@ class SinkFlashAttentionBuilder(NarrowingBuilder, FlashAttentionMetadataBuilder)
 
 
 class SinkFlashAttentionBackend(FlashAttentionBackend):
+    @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        preferred = super().get_preferred_block_size(default_block_size)
+        if current_platform.is_device_capability_family(100):
+            return round_up(preferred, BLACKWELL_PAGE_TOKENS)
+        return preferred
+
     @staticmethod
     def get_impl_cls() -> type[SinkFlashAttentionImpl]:
         return SinkFlashAttentionImpl
