@@ -38,6 +38,7 @@ CPU_KERNELS = ("cpu.interpreter", "cpu.sampler_kernels", "cpu.staged_writes")
 WORKER = (
     "worker.convert",
     "worker.model_runner",
+    "worker.warm_up",
     "worker.attention.choice",
     "worker.attention.flash",
     "worker.attention.triton",

@@ -13,6 +13,7 @@ from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import is_pinning
 from vllm_sink.worker.block_tables import Pins, SinkBlockTables
 from vllm_sink.worker.ngram import BoundedNgramSpeculator
+from vllm_sink.worker.warm_up import AttentionWarmUp
 
 NULL_BLOCK_ID = 0
 
@@ -36,6 +37,15 @@ class SinkModelRunner(GPUModelRunner):
         self.block_tables.is_pinning = torch.tensor(
             [is_pinning(group) for group in groups], dtype=torch.int32, device=self.device
         )
+
+    def capture_model(self, *, profile_only: bool = False) -> int:
+        """vLLM's last step of warm-up that may still compile. It runs with or without CUDA graphs."""
+        if profile_only or not self.vllm_config.kernel_config.enable_jit_warmup:
+            return super().capture_model(profile_only=profile_only)
+        warm_up = AttentionWarmUp(self)
+        graph_bytes = super().capture_model()
+        warm_up.run()
+        return graph_bytes
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)

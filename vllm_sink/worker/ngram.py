@@ -11,11 +11,28 @@ WIDTH_RATIO = 8
 
 
 class BoundedNgramSpeculator(NgramGPUSpeculator):
+    _is_compiled = False
+
     def propose(self, input_batch: InputBatch, *args: Any, **kwargs: Any) -> torch.Tensor:
+        widths = self._widths()
+        if self._should_compile(kwargs.get("dummy_run", False)):
+            # Each call overwrites the drafts of the one before.
+            for width in widths:
+                self.n_blocks = width
+                super().propose(input_batch, *args, **kwargs)
+            self._is_compiled = True
         # One more token has been sampled since the batch was formed.
         longest = int(input_batch.seq_lens_cpu_upper_bound.max()) + 1
-        width = 1
-        while width * self.block_l < longest:
-            width *= WIDTH_RATIO
-        self.n_blocks = min(width, self.scratch.shape[1])
+        self.n_blocks = next((width for width in widths if width * self.block_l >= longest), widths[-1])
         return super().propose(input_batch, *args, **kwargs)
+
+    def _should_compile(self, is_dummy_run: bool) -> bool:
+        """A dummy run launches nothing. The first call that does is part of vLLM's warm-up."""
+        return self.vllm_config.kernel_config.enable_jit_warmup and not (self._is_compiled or is_dummy_run)
+
+    def _widths(self) -> list[int]:
+        """The lengths of a scan, in blocks of `block_l` tokens. The last reaches the stream limit."""
+        widths, widest = [1], self.scratch.shape[1]
+        while widths[-1] < widest:
+            widths.append(min(widths[-1] * WIDTH_RATIO, widest))
+        return widths
