@@ -1,0 +1,81 @@
+"""The configs of models with two attention layers, whose heads are those of real ones."""
+
+
+def _config(architecture, model_type, heads, kv_heads, head_size, **settings):
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "dtype": "bfloat16",
+        "vocab_size": 2048,
+        "hidden_size": 1024,
+        "intermediate_size": 1024,
+        "num_hidden_layers": 2,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "max_position_embeddings": 32768,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": 0,
+        **settings,
+    }
+
+
+LOCAL_THEN_GLOBAL = ["sliding_attention", "full_attention"]
+
+MODELS = {
+    # vLLM runs Llama through its Transformers backend, and the others through code of its own.
+    "llama-1b": _config("LlamaForCausalLM", "llama", 32, 8, 64),
+    "llama-8b": _config("LlamaForCausalLM", "llama", 32, 8, 128),
+    "llama-8b-eagle": _config("LlamaForCausalLM", "llama", 32, 8, 128, num_hidden_layers=1),
+    "qwen3": _config("Qwen3ForCausalLM", "qwen3", 32, 8, 128),
+    "qwen3-draft": _config("Qwen3ForCausalLM", "qwen3", 16, 8, 128, num_hidden_layers=1),
+    "qwen3.5": _config(
+        "Qwen3_5ForCausalLM",
+        "qwen3_5_text",
+        16,
+        4,
+        256,
+        layer_types=["linear_attention", "full_attention"] * 2,
+        num_hidden_layers=4,
+    ),
+    "gpt-oss": _config(
+        "GptOssForCausalLM",
+        "gpt_oss",
+        64,
+        8,
+        64,
+        layer_types=LOCAL_THEN_GLOBAL,
+        sliding_window=128,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        max_position_embeddings=131072,
+    ),
+    "gemma4": _config(
+        "Gemma4ForCausalLM",
+        "gemma4_text",
+        8,
+        2,
+        256,
+        layer_types=LOCAL_THEN_GLOBAL,
+        sliding_window=512,
+        global_head_dim=512,
+        hidden_size_per_layer_input=0,
+    ),
+}
+# With YaRN, vLLM keeps three M-RoPE positions for every possible token, in pinned host memory.
+YARN_MROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e7,
+    "factor": 4.0,
+    "original_max_position_embeddings": 8192,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
+    "mrope_interleaved": True,
+}
+MODELS["qwen3.5-yarn"] = {
+    "architectures": ["Qwen3_5ForConditionalGeneration"],
+    "model_type": "qwen3_5",
+    "text_config": MODELS["qwen3.5"] | {"rope_parameters": YARN_MROPE},
+    "vision_config": {"depth": 1, "out_hidden_size": 1024},
+}

@@ -1,0 +1,22 @@
+"""A B200: FlashAttention 4, which compiles each form of its kernels when it first needs it."""
+
+import pytest
+
+from null_device.checks import Checks
+from null_device.rehearsal import rehearse_policy
+from null_device.setups import SETUPS, setups_on
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", setups_on("b200"), scope="class")
+class TestSetups(Checks):
+    pass
+
+
+def test_without_the_warm_up_the_trace_shows_compiling():
+    """The control for the check that nothing compiles."""
+    cold = rehearse_policy("b200-cold", SETUPS["b200-ngram"], "--kernel-config.enable_jit_warmup=false")
+    compiled = " ".join(kernel for _, kernel in cold.trace.events("compile"))
+    assert "CuTe FlashAttentionForwardSm100" in compiled
+    assert "Triton _ngram_finalize_kernel" in compiled
