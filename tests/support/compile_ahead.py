@@ -27,6 +27,7 @@ SHAPES = {
     "widest": replace(LLAMA, head_size=512, rotary_size=128, segments=1),
     "interleaved": replace(LLAMA, heads=32, rotary_size=64, interleaved=True, segments=16),
     "uneven": replace(LLAMA, heads=2, head_size=80, rotary_size=32, segments=1),
+    "seven-heads-a-key": replace(LLAMA, heads=14),
     "no-rope": replace(LLAMA, rotary_size=0),
     "float32": replace(LLAMA, dtype=torch.float32, segments=1),
     "fp8": replace(LLAMA, is_fp8=True),

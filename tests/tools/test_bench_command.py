@@ -15,6 +15,7 @@ from vllm_sink.policy import SinkPolicy
 from vllm_sink.tools import bench, cli
 from vllm_sink.tools.bench import report, serving
 from vllm_sink.tools.bench.dummy import SHAPES, dummy_model
+from vllm_sink.tools.bench.load import attention_backend
 from vllm_sink.tools.bench.report import Row
 from vllm_sink.tools.bench.setups import Setups
 from vllm_sink.tools.errors import UserError
@@ -110,15 +111,15 @@ def run_bench(tmp_path, suite, *argv):
     assert (tmp_path / f"bench-{suite}.png").read_bytes().startswith(b"\x89PNG")
     rows = json.loads(done.stdout)["rows"]
     assert all(row["value"] > 0 and row["baseline"] > 0 for row in rows)
-    return {row["measure"]: row for row in rows}
+    return rows
 
 
 @pytest.mark.slow
 def test_the_serving_suite_measures_every_row(tmp_path):
     assert tuple(serving.GROUPS) == bench.GROUPS["serving"]
     rows = run_bench(tmp_path, "serving", "--batches", "2")
-    assert len(rows) == 11
-    held = rows["Streams held at 8k tokens"]
+    assert len(rows) == 14
+    (held,) = [row for row in rows if row["measure"] == "Streams held at 8k tokens"]
     assert (held["value"] > 40, held["baseline"]) == (True, 1)
 
 
@@ -126,4 +127,20 @@ def test_the_serving_suite_measures_every_row(tmp_path):
 def test_the_host_suite_measures_every_row(tmp_path):
     rows = run_bench(tmp_path, "host", "--shrink", "32")
     assert len(rows) == 18
-    assert [row["met"] for row in rows.values() if row["unit"] in ("tokens", "blocks")] == [True, True]
+    assert [row["met"] for row in rows if row["unit"] in ("tokens", "blocks")] == [True, True]
+
+
+@pytest.mark.slow
+def test_baselines_run_on_the_policys_backend_and_on_their_own(monkeypatch):
+    sink, started = Setups.sink, []
+    monkeypatch.setattr(
+        Setups, "sink", lambda *args, **kwargs: sink(*args, **kwargs).on_backend("TRITON_ATTN")
+    )
+    monkeypatch.setattr(
+        serving, "attention_backend", lambda server: started.append(attention_backend(server)) or started[-1]
+    )
+    with dummy_model("tiny") as model:
+        same, default = serving.measure(model, 128, [1], [], ["shared"])
+    assert started == ["TRITON_ATTN", "CUSTOM", "TRITON_ATTN"]
+    assert (same.value, "CUSTOM" in same.against) == (default.value, False)
+    assert default.against.endswith(", on CUSTOM")
