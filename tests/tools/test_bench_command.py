@@ -140,7 +140,7 @@ def test_baselines_run_on_the_policys_backend_and_on_their_own(monkeypatch):
         serving, "attention_backend", lambda server: started.append(attention_backend(server)) or started[-1]
     )
     with dummy_model("tiny") as model:
-        same, default = serving.measure(model, 128, [1], [], ["shared"])
+        same, default = serving.measure(model, 128, [1], ["--dtype=float32"], ["shared"])
     assert started == ["TRITON_ATTN", "CUSTOM", "TRITON_ATTN"]
     assert (same.value, "CUSTOM" in same.against) == (default.value, False)
     assert default.against.endswith(", on CUSTOM")
