@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from serving import FP8_TOLERANCE, NGRAM, SOFT_CAP, check_server, wide_model
+from serving import FP8_TOLERANCE, LONG_WINDOW, NGRAM, SOFT_CAP, WINDOW, check_server, wide_model
 from support.devices import gpu_generation
 
 pytestmark = pytest.mark.gpu
@@ -17,18 +17,23 @@ def needs_flash_attention():
         pytest.skip("this GPU has no FlashAttention")
 
 
-@pytest.mark.parametrize(("model_type", "head_dim"), [("llama", 64), ("qwen3", 128), ("llama", 256)])
-def test_head_sizes(model_type, head_dim):
-    check_server(wide_model(model_type, head_dim), log_says=FLASH)
+@pytest.mark.parametrize(
+    ("model_type", "head_dim", "window"),
+    [("llama", 64, WINDOW), ("qwen3", 128, LONG_WINDOW), ("llama", 256, LONG_WINDOW)],
+)
+def test_head_sizes(model_type, head_dim, window):
+    check_server(wide_model(model_type, head_dim), log_says=FLASH, window=window)
 
 
 def test_soft_capping_beside_local_layers():
     check_server(wide_model("gemma2", **SOFT_CAP), "--dtype", "bfloat16", log_says=FLASH)
 
 
-def test_version_2():
+@pytest.mark.parametrize(("kv_heads", "window"), [(1, WINDOW), (2, LONG_WINDOW)])
+def test_version_2(kv_heads, window):
+    """Its log-sum-exp has another layout when it splits a sequence, and another with one KV head."""
     flags = ("--attention-config", '{"flash_attn_version": 2}')
-    check_server(wide_model(), *flags, log_says=f"{FLASH} 2")
+    check_server(wide_model(num_key_value_heads=kv_heads), *flags, log_says=f"{FLASH} 2", window=window)
 
 
 def test_graphs_of_mixed_batches():

@@ -1,7 +1,7 @@
 """Servers on vLLM's Triton attention."""
 
 import pytest
-from serving import FP8_TOLERANCE, NGRAM, SOFT_CAP, check_server, wide_model
+from serving import FP8_TOLERANCE, LONG_WINDOW, NGRAM, SOFT_CAP, check_server, wide_model
 from support.devices import gpu_generation
 
 pytestmark = pytest.mark.gpu
@@ -15,7 +15,7 @@ def test_batches_on_both_sides_of_the_size_where_it_stops_splitting():
 
 
 def test_float32_chooses_it():
-    check_server(wide_model("qwen3", 128), "--dtype", "float32", log_says="TRITON_ATTN")
+    check_server(wide_model("qwen3", 128), "--dtype", "float32", log_says="TRITON_ATTN", window=LONG_WINDOW)
 
 
 def test_soft_capping_beside_local_layers():

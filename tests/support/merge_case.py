@@ -33,6 +33,7 @@ class Case:
     soft_cap: float = 0.0
     is_fp8: bool = False
     is_token_major: bool = False
+    """The cache, and the log-sum-exp as FlashAttention 2 returns it for one KV head."""
     padding: int = 3
     """Unused rows and tokens, as in a CUDA graph's batch."""
     has_edge: bool = False
@@ -126,7 +127,8 @@ class Case:
             self.has_edge,
         )
         output = window_values.to(device, self.dtype)
-        window = Parts(output, lse.T.contiguous().to(device, torch.float32))
+        tops = lse.to(device, torch.float32).T
+        window = Parts(output, tops if self.is_token_major else tops.contiguous())
         if self.segments:
             output[: starts[-1]] = torch.nan
             window = Parts(*(x.to(device) for x in self._unfinish(window_values, lse)), self.segments)

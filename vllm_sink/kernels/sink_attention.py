@@ -93,7 +93,7 @@ def _sum_parts(values, tops, sums, rows, num_parts, is_row, MAX_PARTS: tl.conste
 
 @triton.jit
 def _load_stock_part(  # type: ignore[no-untyped-def]
-    values, tops, sums, tops_stride, tokens, heads, is_row, SEGMENTS: tl.constexpr, LAYER: tl.constexpr
+    values, tops, sums, tops_strides, tokens, heads, is_row, SEGMENTS: tl.constexpr, LAYER: tl.constexpr
 ):
     if sums is None:
         # A finished output, which counts as one key whose score is the log-sum-exp.
@@ -101,7 +101,7 @@ def _load_stock_part(  # type: ignore[no-untyped-def]
         mask = is_row[:, None] & (channels < LAYER.head_size)[None, :]
         rows = _output_rows(values, tokens, heads, LAYER)
         weighted = tl.load(rows[:, None] + channels[None, :], mask, other=0.0).to(tl.float32)
-        top = tl.load(tops + heads * tops_stride + tokens, is_row, other=0.0)
+        top = tl.load(tops + heads * tops_strides[0] + tokens * tops_strides[1], is_row, other=0.0)
         total = tl.full(top.shape, 1.0, tl.float32)
     else:
         rows = tokens * LAYER.num_heads + heads
@@ -166,7 +166,7 @@ def _score_keys(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(
-    do_not_specialize=["num_requests", "max_query_len", "num_edge_parts", "tops_stride"],
+    do_not_specialize=["num_requests", "max_query_len", "num_edge_parts", "head_stride", "token_stride"],
     do_not_specialize_on_alignment=["block_table", "query_starts", "seq_lens", "narrow_lens", "pins", "tops"],
 )
 def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
@@ -187,7 +187,8 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     values,
     tops,
     sums,
-    tops_stride,
+    head_stride,
+    token_stride,
     LAYER: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -273,7 +274,9 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
         if PDL:
             tl.extra.cuda.gdc_wait()
     else:
-        stock = _load_stock_part(values, tops, sums, tops_stride, tokens, heads, is_row, 1, LAYER)
+        stock = _load_stock_part(
+            values, tops, sums, (head_stride, token_stride), tokens, heads, is_row, 1, LAYER
+        )
         weighted, total = _add_parts(weighted, top, total, stock[0], stock[1], stock[2])
         _store_output(output, weighted, total, tokens, heads, is_row, LAYER)
 
@@ -287,7 +290,7 @@ def _add_parts(weighted, top, total, other_weighted, other_top, other_total):  #
 
 
 @triton.jit(
-    do_not_specialize=["num_requests", "num_tokens", "num_parts", "stock_tops_stride"],
+    do_not_specialize=["num_requests", "num_tokens", "num_parts", "head_stride", "token_stride"],
     do_not_specialize_on_alignment=["query_starts", "stock_tops"],
 )
 def merge_parts_kernel(  # type: ignore[no-untyped-def]
@@ -302,7 +305,8 @@ def merge_parts_kernel(  # type: ignore[no-untyped-def]
     stock_values,
     stock_tops,
     stock_sums,
-    stock_tops_stride,
+    head_stride,
+    token_stride,
     LAYER: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     MAX_PARTS: tl.constexpr,
@@ -317,7 +321,15 @@ def merge_parts_kernel(  # type: ignore[no-untyped-def]
     if PDL:
         tl.extra.cuda.gdc_wait()
     stock = _load_stock_part(
-        stock_values, stock_tops, stock_sums, stock_tops_stride, tokens, heads, is_row, SEGMENTS, LAYER
+        stock_values,
+        stock_tops,
+        stock_sums,
+        (head_stride, token_stride),
+        tokens,
+        heads,
+        is_row,
+        SEGMENTS,
+        LAYER,
     )
     weighted, top, total = _sum_parts(values, tops, sums, rows, num_parts, is_row, MAX_PARTS, LAYER)
     weighted, total = _add_parts(weighted, top, total, stock[0], stock[1], stock[2])

@@ -156,7 +156,7 @@ class SinkLayer:
             step.max_query_len,
             int(step.has_edge),
         )
-        own = (None, scratch.values, scratch.tops, scratch.sums, 0)
+        own = (None, scratch.values, scratch.tops, scratch.sums, 0, 0)
         side = scratch.stream
         if SIDE and num_parts > 1 and side is not None and torch.cuda.is_current_stream_capturing():
             # A branch of the graph, so that our kernel runs beside the stock one and not after it.
@@ -174,7 +174,14 @@ class SinkLayer:
             if num_parts > 1 or window.count > 1:
                 kernels.splitting[tiling](grid, *inputs, *own)
 
-        stock = (output, window.values, window.tops, window.sums, window.tops.stride(0))
+        stock = (
+            output,
+            window.values,
+            window.tops,
+            window.sums,
+            window.tops.stride(0),
+            window.tops.stride(-1),
+        )
         merged = (step.query_starts, num_requests, num_tokens, *own[1:4], num_parts)
         if window.count not in kernels.merging:
             kernels.compile_all(inputs, own, stock, merged, window.count)
