@@ -95,6 +95,7 @@ def _sum_parts(values, tops, sums, rows, num_parts, is_row, MAX_PARTS: tl.conste
 def _load_stock_part(  # type: ignore[no-untyped-def]
     values, tops, sums, tops_strides, tokens, heads, is_row, SEGMENTS: tl.constexpr, LAYER: tl.constexpr
 ):
+    """Like `_sum_parts`, for what the stock kernel left. `tops_strides` are those of a log-sum-exp."""
     if sums is None:
         # A finished output, which counts as one key whose score is the log-sum-exp.
         channels = tl.arange(0, LAYER.channels)
@@ -107,6 +108,14 @@ def _load_stock_part(  # type: ignore[no-untyped-def]
         rows = tokens * LAYER.num_heads + heads
         weighted, top, total = _sum_parts(values, tops, sums, rows, SEGMENTS, is_row, SEGMENTS, LAYER)
     return weighted, top, total
+
+
+@triton.jit
+def _add_parts(weighted, top, total, other_weighted, other_top, other_total):  # type: ignore[no-untyped-def]
+    new_top = tl.maximum(top, other_top)
+    weight, other_weight = tl.exp(top - new_top), tl.exp(other_top - new_top)
+    weighted = weighted * weight[:, None] + other_weighted * other_weight[:, None]
+    return weighted, total * weight + other_total * other_weight
 
 
 @triton.jit
@@ -192,15 +201,12 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     LAYER: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """One program serves a few tokens of one request, for all query heads of one KV head.
 
     With an `output`, it adds the whole pin to the stock part in `values`, `tops` and `sums`. Without one it
     writes a part there: the edge if `num_edge_parts` is 1 and it is the first, or else its share of the pin.
     """
-    if PDL:
-        tl.extra.cuda.gdc_launch_dependents()
     TILE_TOKENS: tl.constexpr = TILE_ROWS // LAYER.group
     kv_head, part, num_parts = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     request, tile = _find_tile(query_starts, num_requests, max_query_len, TILE_TOKENS)
@@ -237,6 +243,7 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
             tl.store(tops + parts, _NO_SCORE, is_row)
             return
     elif sums is None:  # noqa: SIM102 (Triton decides the outer test while it compiles)
+        # With no key to add, an output that the stock kernel has finished is right as it is.
         if first_key >= end_key:
             return
 
@@ -271,22 +278,12 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
         tl.store(values + parts[:, None] * LAYER.channels + channels[None, :], weighted, mask)
         tl.store(tops + parts, top, is_row)
         tl.store(sums + parts, total, is_row)
-        if PDL:
-            tl.extra.cuda.gdc_wait()
     else:
         stock = _load_stock_part(
             values, tops, sums, (head_stride, token_stride), tokens, heads, is_row, 1, LAYER
         )
         weighted, total = _add_parts(weighted, top, total, stock[0], stock[1], stock[2])
         _store_output(output, weighted, total, tokens, heads, is_row, LAYER)
-
-
-@triton.jit
-def _add_parts(weighted, top, total, other_weighted, other_top, other_total):  # type: ignore[no-untyped-def]
-    new_top = tl.maximum(top, other_top)
-    weight, other_weight = tl.exp(top - new_top), tl.exp(other_top - new_top)
-    weighted = weighted * weight[:, None] + other_weighted * other_weight[:, None]
-    return weighted, total * weight + other_total * other_weight
 
 
 @triton.jit(
@@ -311,15 +308,12 @@ def merge_parts_kernel(  # type: ignore[no-untyped-def]
     TILE_ROWS: tl.constexpr,
     MAX_PARTS: tl.constexpr,
     SEGMENTS: tl.constexpr,
-    PDL: tl.constexpr,
 ):
     """One program finishes a few rows. A second launch, so that no program waits for another."""
     rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     tokens, heads = rows // LAYER.num_heads, rows % LAYER.num_heads
     # A CUDA graph's padding is loaded too, so that no load waits for this one.
     is_row, is_real = tokens < num_tokens, tokens < tl.load(query_starts + num_requests)
-    if PDL:
-        tl.extra.cuda.gdc_wait()
     stock = _load_stock_part(
         stock_values,
         stock_tops,

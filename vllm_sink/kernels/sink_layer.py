@@ -9,14 +9,18 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_sink.kernels.launcher import Launcher
+from vllm_sink.kernels.launcher import Grid, Launcher
 from vllm_sink.kernels.rotation import Rotation
 from vllm_sink.kernels.sink_attention import Layout, attend_to_sinks_kernel, merge_parts_kernel
-from vllm_sink.kernels.tiling import FEW_PARTS, MAX_PARTS, Tiling, count_parts, padded_channels, tilings
-
-SIDE = True
-PDL1 = PDL2 = False
-LATE = False
+from vllm_sink.kernels.tiling import (
+    FEW_PARTS,
+    MAX_PARTS,
+    Tiling,
+    count_parts,
+    merged_rows,
+    padded_channels,
+    tilings,
+)
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,15 @@ class Parts(NamedTuple):
     values: torch.Tensor
     tops: torch.Tensor
     sums: torch.Tensor | None = None
-    count: int = 1  # type: ignore[assignment]
+    num_parts: int = 1
 
 
 class Scratch:
-    """Room for parts, shared by a worker's layers, which run in turn."""
+    """Room for parts, and a stream to compute them on. A worker's layers share it, since they run in turn."""
 
     def __init__(self, device: torch.device) -> None:
         self.values = self.tops = self.sums = torch.empty(0, dtype=torch.float32, device=device)
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def reserve(self, num_parts: int, head_size: int) -> None:
         """Call it while the model loads, so that vLLM counts the memory and no graph holds the old one."""
@@ -69,39 +73,38 @@ class Scratch:
         if num_parts > len(self.tops):
             self.tops, self.sums = self.tops.new_empty(num_parts), self.sums.new_empty(num_parts)
 
+    def parts_a_row(self, num_rows: int, channels: int) -> int:
+        return min(self.tops.shape[0], self.values.shape[0] // channels) // num_rows
+
 
 class _Kernels:
     """Every form of the two kernels, for one layout of the tensors."""
 
     def __init__(self, layout: Layout, element_size: int) -> None:
         self.layout = layout
-        self.tilings = tilings(layout.group, layout.channels, element_size)
-        self.splitting = {tiling: self._attending(tiling) for tiling in self.tilings}
-        self.finishing = {tiling: self._attending(tiling) for tiling in self.tilings}
-        self.merging: dict[int, dict[int, tuple[int, Launcher]]] = {}
+        self.decode_tiling, self.prefill_tiling = tilings(layout.group, layout.channels, element_size)
+        self.splitting, self.finishing = (
+            {
+                tiling: Launcher(attend_to_sinks_kernel, layout, tiling.rows, tiling.keys, **tiling.options)
+                for tiling in (self.decode_tiling, self.prefill_tiling)
+            }
+            for _ in range(2)
+        )
+        self.merging: dict[int, dict[int, Launcher]] = {}
+        """By the number of the stock kernel's parts, and by the most of ours."""
 
-    def _attending(self, tiling: Tiling) -> Launcher:
-        options = tiling.options
-        if PDL1:
-            options["launch_pdl"] = True
-        return Launcher(attend_to_sinks_kernel, self.layout, tiling.rows, tiling.keys, PDL1, **options)
-
-    def compile_all(self, inputs: tuple, own: tuple, stock: tuple, merged: tuple, segments: int) -> None:
-        """The first call is part of vLLM's warm-up, and the first to show the tensors' strides."""
-        for tiling in self.tilings:
-            self.splitting[tiling].compile(*inputs, *own)
-            if segments == 1:
-                self.finishing[tiling].compile(*inputs, *stock)
-        self.merging[segments] = {}
+    def compile_all(self, inputs: tuple, own: tuple, stock: tuple, merged: tuple, stock_parts: int) -> None:
+        for launcher in self.splitting.values():
+            launcher.compile(*inputs, *own)
+        if stock_parts == 1:
+            for launcher in self.finishing.values():
+                launcher.compile(*inputs, *stock)
+        self.merging[stock_parts] = {}
         for max_parts in (FEW_PARTS, MAX_PARTS):
-            rows = max(1, MERGE_ELEMENTS // (max(max_parts, segments) * self.layout.channels))
-            options = {"launch_pdl": True} if PDL2 else {}
-            launcher = Launcher(merge_parts_kernel, self.layout, rows, max_parts, segments, PDL2, **options)
+            rows = merged_rows(max(max_parts, stock_parts), self.layout.channels)
+            launcher = Launcher(merge_parts_kernel, self.layout, rows, max_parts, stock_parts)
             launcher.compile(*merged, *stock)
-            self.merging[segments][max_parts] = rows, launcher
-
-
-MERGE_ELEMENTS = 4096
+            self.merging[stock_parts][max_parts] = launcher
 
 
 class SinkLayer:
@@ -115,10 +118,10 @@ class SinkLayer:
         value_scale: torch.Tensor | None = None,
     ) -> None:
         """The last two are the scales of an fp8 cache."""
-        self.sinks, self._scratch = sinks, scratch
+        self._sinks, self._scratch = sinks, scratch
         self._scale, self._soft_cap = scale, float(soft_cap)
-        self._key_scale, self._value_scale = key_scale, value_scale
-        self.kernels: dict[tuple, _Kernels] = {}
+        self._cache_scales = key_scale, value_scale
+        self._kernels: dict[tuple, _Kernels] = {}
 
     def attend(
         self,
@@ -128,94 +131,87 @@ class SinkLayer:
         output: torch.Tensor,
         attend_to_window: Callable[[], Parts],
     ) -> None:
-        """`query` and `output` are `[tokens, heads, head_size]`; `kv_cache` is `[blocks, kv_heads,
-        block_size, key | value]`. `attend_to_window` launches the stock kernel."""
-        kernels, scratch = self._kernels_for(query, kv_cache, step, output), self._scratch
-        layout, num_tokens, num_requests = kernels.layout, query.shape[0], step.seq_lens.shape[0]
-        num_rows, num_kv_heads = num_tokens * layout.num_heads, layout.num_heads // layout.group
-        small, large = kernels.tilings
-        tiling = large if num_tokens * layout.group > 2 * small.rows * num_requests else small
-        tile_tokens = tiling.rows // layout.group
-        num_tiles = num_requests + (num_tokens // tile_tokens if step.max_query_len > tile_tokens else 0)
-        room = min(scratch.tops.shape[0], scratch.values.shape[0] // layout.channels) // num_rows
-        num_parts = count_parts(num_tiles * num_kv_heads, step.has_edge, room)
-        grid = (num_tiles, num_kv_heads, num_parts)
+        """Write the layer's attention to `output`. `attend_to_window` launches the stock kernel.
 
-        inputs = (
-            query,
-            kv_cache,
-            step.block_table,
-            step.query_starts,
-            step.seq_lens,
-            step.narrow_lens,
-            self.sinks.pins,
-            self.sinks.rotation.turns,
-            self._key_scale,
-            self._value_scale,
-            num_requests,
-            step.max_query_len,
-            int(step.has_edge),
-        )
-        own = (None, scratch.values, scratch.tops, scratch.sums, 0, 0)
-        side = scratch.stream
-        if SIDE and num_parts > 1 and side is not None and torch.cuda.is_current_stream_capturing():
+        `query` and `output` are `[tokens, heads, head_size]`, and `kv_cache` is
+        `[blocks, kv_heads, block_size, key | value]`.
+        """
+        kernels, scratch = self._kernels_for(query, kv_cache, step, output), self._scratch
+        num_tokens, num_requests = query.shape[0], step.seq_lens.shape[0]
+        tiling, grid = self._plan(kernels, step, num_tokens, num_requests)
+        num_parts = grid[2]
+        tensors = query, kv_cache, step.block_table, step.query_starts, step.seq_lens, step.narrow_lens
+        layer = self._sinks.pins, self._sinks.rotation.turns, *self._cache_scales
+        inputs = *tensors, *layer, num_requests, step.max_query_len, int(step.has_edge)
+        buffers = scratch.values, scratch.tops, scratch.sums
+        own = None, *buffers, 0, 0
+
+        if num_parts > 1 and scratch.side_stream and torch.cuda.is_current_stream_capturing():
             # A branch of the graph, so that our kernel runs beside the stock one and not after it.
-            main = torch.cuda.current_stream()
-            side.wait_stream(main)
-            if LATE:
-                window = attend_to_window()
-            with torch.cuda.stream(side):
+            main_stream = torch.cuda.current_stream()
+            scratch.side_stream.wait_stream(main_stream)
+            with torch.cuda.stream(scratch.side_stream):
                 kernels.splitting[tiling](grid, *inputs, *own)
-            if not LATE:
-                window = attend_to_window()
-            main.wait_stream(side)
+            window = attend_to_window()
+            main_stream.wait_stream(scratch.side_stream)
         else:
             window = attend_to_window()
-            if num_parts > 1 or window.count > 1:
+            if num_parts > 1 or window.num_parts > 1:
                 kernels.splitting[tiling](grid, *inputs, *own)
 
-        stock = (
-            output,
-            window.values,
-            window.tops,
-            window.sums,
-            window.tops.stride(0),
-            window.tops.stride(-1),
-        )
-        merged = (step.query_starts, num_requests, num_tokens, *own[1:4], num_parts)
-        if window.count not in kernels.merging:
-            kernels.compile_all(inputs, own, stock, merged, window.count)
-        if num_parts > 1 or window.count > 1:
-            assert num_parts <= room
-            rows, merge = kernels.merging[window.count][FEW_PARTS if num_parts <= FEW_PARTS else MAX_PARTS]
-            merge((-(-num_rows // rows), 1, 1), *merged, *stock)
-        else:
+        stock = output, window.values, window.tops, window.sums, window.tops.stride(0), window.tops.stride(-1)
+        merged = step.query_starts, num_requests, num_tokens, *buffers, num_parts
+        if window.num_parts not in kernels.merging:
+            # The first call is part of the warm-up, and the first to show the tensors' types.
+            kernels.compile_all(inputs, own, stock, merged, window.num_parts)
+        if num_parts == 1 and window.num_parts == 1:
             kernels.finishing[tiling](grid, *inputs, *stock)
+            return
+        max_parts = FEW_PARTS if num_parts <= FEW_PARTS else MAX_PARTS
+        rows = merged_rows(max(max_parts, window.num_parts), kernels.layout.channels)
+        num_programs = -(-num_tokens * kernels.layout.num_heads // rows)
+        kernels.merging[window.num_parts][max_parts]((num_programs, 1, 1), *merged, *stock)
+
+    def _plan(self, kernels: _Kernels, step: Step, num_tokens: int, num_requests: int) -> tuple[Tiling, Grid]:
+        """The grid is tiles of tokens by KV heads by parts."""
+        layout, tiling = kernels.layout, kernels.decode_tiling
+        if num_tokens * layout.group > 2 * tiling.rows * num_requests:
+            tiling = kernels.prefill_tiling
+        tile_tokens, num_kv_heads = tiling.rows // layout.group, layout.num_heads // layout.group
+        num_tiles = num_requests + (num_tokens // tile_tokens if step.max_query_len > tile_tokens else 0)
+        room = self._scratch.parts_a_row(num_tokens * layout.num_heads, layout.channels)
+        return tiling, (num_tiles, num_kv_heads, count_parts(num_tiles * num_kv_heads, step.has_edge, room))
 
     def _kernels_for(
         self, query: torch.Tensor, kv_cache: torch.Tensor, step: Step, output: torch.Tensor
     ) -> _Kernels:
-        key = (query.stride(), output.stride(), kv_cache.stride(), kv_cache.shape, step.block_table.stride(0))
-        if (kernels := self.kernels.get(key)) is None:
-            sinks, (_, num_heads, head_size) = self.sinks, query.shape
-            layout = Layout(
-                sinks.window,
-                sinks.trained_length,
-                len(sinks.rotation.turns),
-                sinks.rotation.interleaved,
-                self._scale,
-                self._soft_cap,
-                0 if self._key_scale is None else self._key_scale.numel(),
-                0 if self._value_scale is None else self._value_scale.numel(),
-                num_heads,
-                num_heads // kv_cache.shape[1],
-                head_size,
-                padded_channels(head_size),
-                kv_cache.shape[2],
-                *query.stride()[:2],
-                *output.stride()[:2],
-                *kv_cache.stride()[:3],
-                step.block_table.stride(0),
-            )
-            kernels = self.kernels[key] = _Kernels(layout, query.element_size())
+        key = query.stride(), output.stride(), kv_cache.stride(), kv_cache.shape, step.block_table.stride(0)
+        if (kernels := self._kernels.get(key)) is not None:
+            return kernels
+        sinks, (_, num_heads, head_size) = self._sinks, query.shape
+        key_scales, value_scales = (0 if scale is None else scale.numel() for scale in self._cache_scales)
+        layout = Layout(
+            window=sinks.window,
+            trained_length=sinks.trained_length,
+            num_pairs=len(sinks.rotation.turns),
+            interleaved=sinks.rotation.interleaved,
+            scale=self._scale,
+            soft_cap=self._soft_cap,
+            num_key_scales=key_scales,
+            num_value_scales=value_scales,
+            num_heads=num_heads,
+            group=num_heads // kv_cache.shape[1],
+            head_size=head_size,
+            channels=padded_channels(head_size),
+            block_size=kv_cache.shape[2],
+            query_token_stride=query.stride(0),
+            query_head_stride=query.stride(1),
+            output_token_stride=output.stride(0),
+            output_head_stride=output.stride(1),
+            cache_block_stride=kv_cache.stride(0),
+            cache_head_stride=kv_cache.stride(1),
+            cache_token_stride=kv_cache.stride(2),
+            table_stride=step.block_table.stride(0),
+        )
+        kernels = self._kernels[key] = _Kernels(layout, query.element_size())
         return kernels

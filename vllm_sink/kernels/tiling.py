@@ -57,8 +57,14 @@ def _architecture() -> int | str:
 
 def count_parts(num_programs: int, has_edge: bool, room: int) -> int:
     """How many programs share each row's keys: one for the edge, if any, and the others for the pin."""
+    assert room >= 2 or not has_edge, "`parts_to_reserve` was given too few tokens"
     wanted = has_edge + max(1, TARGET_PROGRAMS // num_programs)
     return max(1 + has_edge, min(wanted, MAX_PARTS, room))
+
+
+def merged_rows(max_parts: int, channels: int) -> int:
+    """How many rows one program of the merge finishes."""
+    return max(1, 4096 // (max_parts * channels))
 
 
 def parts_to_reserve(num_heads: int, max_edge_tokens: int) -> int:
