@@ -45,7 +45,7 @@ class LongRequests:
         lengths = (bound + 1, 2 * bound + 7, num_tokens // 100, num_tokens // 10 + 15, num_tokens)
         most = max(_count_computed(self._server, self._model.token_ids(length, length)) for length in lengths)
         name = f"Most tokens computed for a cold prompt of up to {tokens_text(num_tokens)}"
-        yield Row(name, most, "H + C + margin", bound, "tokens", at_most=1)
+        yield Row(name, most, "horizon + cache + margin", bound, "tokens", at_most=1)
 
     def huge_request(self, num_tokens: int) -> Iterator[Row]:
         name = f"one request of {tokens_text(num_tokens)} token ids"

@@ -54,7 +54,7 @@ def unknown_pin(policy: SinkPolicy) -> Bound:
 
 
 def beam_search(policy: SinkPolicy, pin: int) -> Bound:
-    """Its steps are fresh requests that carry no options."""
+    """vLLM sends each step of a beam search as a new request, without the pin that the client asked for."""
     return Bound(
         min(pin, policy.sink_tokens) + policy.window,
         "unsupported",

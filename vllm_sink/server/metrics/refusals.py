@@ -1,4 +1,4 @@
-"""Counts the requests that the front end refuses."""
+"""Counts the requests that the server refuses."""
 
 from typing import Any, Literal, get_args
 

@@ -20,13 +20,13 @@ RECALL_ONLY = ("trials", "kv_full_layers")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument(
-        "--cache", type=positive, default=1024, metavar="C", help="sinks plus window (default: 1024)"
+        "--cache", type=positive, default=1024, metavar="N", help="sinks plus window (default: 1024)"
     )
     parser.add_argument(
         "--sinks",
         type=count,
         nargs="+",
-        metavar="S",
+        metavar="N",
         help="sink counts to compare with the plain window (default: 1 4 16 64); --recall takes one (16)",
     )
     arguments.add_text(parser, "the text to score", required=False)

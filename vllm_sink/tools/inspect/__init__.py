@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--window",
         type=positive,
-        metavar="W",
-        help="attention beyond the last W tokens counts as far (default: a quarter of the tokens)",
+        metavar="N",
+        help="attention beyond the last N tokens counts as far (default: a quarter of the tokens)",
     )
     arguments.add_dtype(parser)
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own Python code")
