@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 
 def check_on_gpu(case):
     if case.is_fp8 and torch.cuda.get_device_capability() < (8, 9):
-        case = replace(case, is_fp8=False)
+        case = replace(case, is_fp8=False, has_fp8_query=False)
     half = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     check(case, "cuda")
     for form in forms(replace(case, dtype=half)):

@@ -30,7 +30,7 @@ SHAPES = {
     "seven-heads-a-key": replace(LLAMA, heads=14),
     "no-rope": replace(LLAMA, rotary_size=0),
     "float32": replace(LLAMA, dtype=torch.float32, segments=1),
-    "fp8": replace(LLAMA, is_fp8=True),
+    "fp8": replace(LLAMA, is_fp8=True, has_fp8_query=True),
 }
 compiled_kernels = []
 

@@ -15,6 +15,7 @@ from vllm_sink.kernels.tiling import padded_channels
 TAU = Fraction("6.28318530717958647692528676655900577")
 # (pin, tokens before this step, tokens in this step): below, across and far beyond the window's edge.
 REQUESTS = ((16, 5, 1), (5, 30, 23), (0, 90, 2), (70, 200, 3), (16, 40, 1), (16, 2**24 + 3, 2))
+QUERY_SCALE = torch.tensor([0.125])
 DECODES = tuple((pin, before, 1) for pin, before, _ in REQUESTS)
 
 
@@ -32,6 +33,7 @@ class Case:
     block_size: int = 16
     soft_cap: float = 0.0
     is_fp8: bool = False
+    has_fp8_query: bool = False
     is_token_major: bool = False
     """The cache, and the log-sum-exp as FlashAttention 2 returns it for one KV head."""
     padding: int = 3
@@ -116,7 +118,7 @@ class Case:
             scratch,
             self.head_size**-0.5,
             self.soft_cap,
-            *((key_scale.to(device), value_scale.to(device)) if self.is_fp8 else ()),
+            tuple(x.to(device) if self.is_fp8 else None for x in (QUERY_SCALE, key_scale, value_scale)),
         )
         step = Step(
             table.to(device),
@@ -133,13 +135,16 @@ class Case:
             output[: starts[-1]] = torch.nan
             window = Parts(*(x.to(device) for x in self._unfinish(window_values, lse)), self.segments)
         arguments = (
-            query.to(device, self.dtype),
+            self._store_query(query).to(device),
             cache.to(device, cache_dtype),
             step,
             output,
             lambda: window,
         )
         return layer, arguments, expected, window_values
+
+    def _store_query(self, query):
+        return (query / QUERY_SCALE).to(torch.float8_e4m3fn) if self.has_fp8_query else query.to(self.dtype)
 
     def _narrow_start(self, before, end):
         """The first token that the stock kernel is given."""
@@ -162,7 +167,8 @@ class Case:
         return part_values, tops, sums
 
     def _attend(self, pin, position, narrow_start, index, keys, values):
-        query = torch.randn(1, self.heads, self.head_size).to(self.dtype).double()
+        query = self._store_query(torch.randn(1, self.heads, self.head_size)).double()
+        query = query * QUERY_SCALE if self.has_fp8_query else query
         unrotated = self.rotate(query, [-position])
         in_window = (index > position - self.window) & (index <= position)
         is_sink = (index < pin) & (index <= position - self.window)
@@ -200,6 +206,7 @@ CASES = {
     "soft-cap": Case(soft_cap=1.5),
     "float16": Case(dtype=torch.float16),
     "fp8": Case(dtype=torch.float16, is_fp8=True),
+    "fp8-query": Case(dtype=torch.float16, is_fp8=True, has_fp8_query=True),
 }
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 

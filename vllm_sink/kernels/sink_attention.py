@@ -29,6 +29,7 @@ class Layout(NamedTuple):
     interleaved: bool
     scale: float
     soft_cap: float
+    num_query_scales: int
     num_key_scales: int
     num_value_scales: int
     num_heads: int
@@ -187,6 +188,7 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     narrow_lens,
     pins,
     turns,
+    query_scale,
     key_scale,
     value_scale,
     num_requests,
@@ -254,6 +256,8 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
         query_rows, mask, distances, turns, channels, LAYER.num_pairs, LAYER.interleaved
     )
     scale = LAYER.scale
+    if LAYER.num_query_scales > 0:
+        scale *= tl.load(query_scale + kv_head % LAYER.num_query_scales)
     if LAYER.num_key_scales > 0:
         scale *= tl.load(key_scale + kv_head % LAYER.num_key_scales)
     weighted, top, total = _score_keys(

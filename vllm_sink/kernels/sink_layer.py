@@ -114,13 +114,12 @@ class SinkLayer:
         scratch: Scratch,
         scale: float,
         soft_cap: float = 0.0,
-        key_scale: torch.Tensor | None = None,
-        value_scale: torch.Tensor | None = None,
+        fp8_scales: tuple[torch.Tensor | None, ...] = (None, None, None),
     ) -> None:
-        """The last two are the scales of an fp8 cache."""
+        """`fp8_scales` are for an fp8 cache: of the query (if it is fp8 too), the keys and the values."""
         self._sinks, self._scratch = sinks, scratch
         self._scale, self._soft_cap = scale, float(soft_cap)
-        self._cache_scales = key_scale, value_scale
+        self._fp8_scales = fp8_scales
         self._kernels: dict[tuple, _Kernels] = {}
 
     def attend(
@@ -141,7 +140,7 @@ class SinkLayer:
         tiling, grid = self._plan(kernels, step, num_tokens, num_requests)
         num_parts = grid[2]
         tensors = query, kv_cache, step.block_table, step.query_starts, step.seq_lens, step.narrow_lens
-        layer = self._sinks.pins, self._sinks.rotation.turns, *self._cache_scales
+        layer = self._sinks.pins, self._sinks.rotation.turns, *self._fp8_scales
         inputs = *tensors, *layer, num_requests, step.max_query_len, int(step.has_edge)
         buffers = scratch.values, scratch.tops, scratch.sums
         own = None, *buffers, 0, 0
@@ -189,7 +188,7 @@ class SinkLayer:
         if (kernels := self._kernels.get(key)) is not None:
             return kernels
         sinks, (_, num_heads, head_size) = self._sinks, query.shape
-        key_scales, value_scales = (0 if scale is None else scale.numel() for scale in self._cache_scales)
+        num_scales = [0 if scale is None else scale.numel() for scale in self._fp8_scales]
         layout = Layout(
             window=sinks.window,
             trained_length=sinks.trained_length,
@@ -197,8 +196,9 @@ class SinkLayer:
             interleaved=sinks.rotation.interleaved,
             scale=self._scale,
             soft_cap=self._soft_cap,
-            num_key_scales=key_scales,
-            num_value_scales=value_scales,
+            num_query_scales=num_scales[0] if query.element_size() == 1 else 0,
+            num_key_scales=num_scales[1],
+            num_value_scales=num_scales[2],
             num_heads=num_heads,
             group=num_heads // kv_cache.shape[1],
             head_size=head_size,

@@ -43,7 +43,9 @@ def tilings(group: int, channels: int, element_size: int) -> tuple[Tiling, Tilin
         decode, prefill = Tiling(16, 32, 8, stages), Tiling(32, 16, 8, stages)
     else:
         decode = Tiling(16, 64, 4, stages)
-        prefill = Tiling(128, 64 if architecture == 90 else 32, 8, stages)
+        # Unpacking fp8 takes registers too.
+        rows = 64 if element_size == 1 and architecture not in (90, 100) else 128
+        prefill = Tiling(rows, 64 if architecture == 90 else 32, 8, stages)
     least_rows = triton.next_power_of_2(group)
     return decode._replace(rows=max(decode.rows, least_rows)), prefill._replace(
         rows=max(prefill.rows, least_rows)

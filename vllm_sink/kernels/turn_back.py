@@ -23,11 +23,20 @@ def _sine(phases):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _load_unpacked(pointers, mask):  # type: ignore[no-untyped-def]
+    """An fp8 query is turned in float16, which holds it exactly, so that it is not rounded to fp8 twice."""
+    values = tl.load(pointers, mask, other=0.0)
+    if values.dtype.is_fp8():
+        values = values.to(tl.float16)
+    return values
+
+
+@triton.jit
 def load_turned_back(  # type: ignore[no-untyped-def]
     query_rows, mask, distances, turns, channels, NUM_PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
 ):
     """`Rotation.apply(query, -distances)`, for rows of one head each."""
-    query = tl.load(query_rows[:, None] + channels[None, :], mask, other=0.0)
+    query = _load_unpacked(query_rows[:, None] + channels[None, :], mask)
     if NUM_PAIRS > 0:
         is_rotary = channels < 2 * NUM_PAIRS
         if INTERLEAVED:
@@ -37,7 +46,7 @@ def load_turned_back(  # type: ignore[no-untyped-def]
         else:
             is_first, pairs = channels < NUM_PAIRS, channels % NUM_PAIRS
             partners = (channels + NUM_PAIRS) % (2 * NUM_PAIRS)
-            partner = tl.load(query_rows[:, None] + partners[None, :], mask, other=0.0)
+            partner = _load_unpacked(query_rows[:, None] + partners[None, :], mask)
         # Channels beyond the pairs turn by zero.
         rates = tl.load(turns + pairs, is_rotary, other=0)
         phases = ((distances.to(tl.int64)[:, None] * rates[None, :]) >> 32).to(tl.int32)

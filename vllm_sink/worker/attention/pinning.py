@@ -25,17 +25,17 @@ class Workspace:
 class PinningImpl(AttentionImpl):
     """Goes before a stock implementation, whose own window stays as the model set it."""
 
-    # With an fp8 cache the stock kernel gets an fp8 query, which is too coarse to rotate.
-    requires_unquantized_query = True
-
     def pin(self, layer: Attention, sinks: Sinks, workspace: Workspace, config: VllmConfig) -> None:
         """Takes the place of `__init__`, since the model has built its layers already."""
         scheduler = config.scheduler_config
         max_decode_tokens = scheduler.max_num_seqs * max_decode_query_len(config)
         workspace.sink_parts.reserve(parts_to_reserve(self.num_heads, max_decode_tokens), self.head_size)
-        scales = (layer._k_scale, layer._v_scale) if layer.kv_cache_torch_dtype.itemsize == 1 else ()
+        is_fp8 = layer.kv_cache_torch_dtype.itemsize == 1
+        scales = tuple(
+            scale if is_fp8 else None for scale in (layer._q_scale, layer._k_scale, layer._v_scale)
+        )
         self.pinned = sinks
-        self._sink_layer = SinkLayer(sinks, workspace.sink_parts, self.scale, self.logits_soft_cap, *scales)
+        self._sink_layer = SinkLayer(sinks, workspace.sink_parts, self.scale, self.logits_soft_cap, scales)
 
     def forward(
         self,
@@ -48,7 +48,6 @@ class PinningImpl(AttentionImpl):
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
-        unquantized_query: torch.Tensor | None = None,
     ) -> torch.Tensor:
         assert output_scale is None and output_block_scale is None, "start-up refuses fused quantisation"
         if attn_metadata is None or attn_metadata.sink_step is None:
@@ -58,7 +57,7 @@ class PinningImpl(AttentionImpl):
         num_tokens = attn_metadata.num_actual_tokens
         live_query, live_output = query[:num_tokens], output[:num_tokens]
         self._sink_layer.attend(
-            live_query if unquantized_query is None else unquantized_query[:num_tokens],
+            live_query,
             kv_cache,
             attn_metadata.sink_step,
             live_output,
