@@ -1,10 +1,12 @@
 """A B200: FlashAttention 4, which compiles each form of its kernels when it first needs it."""
 
+from dataclasses import replace
+
 import pytest
 
 from null_device.checks import Checks
 from null_device.rehearsal import rehearse_policy
-from null_device.setups import SETUPS, setups_on
+from null_device.setups import FLASH, SETUPS, TRITON, setups_on
 
 pytestmark = pytest.mark.slow
 
@@ -20,3 +22,11 @@ def test_without_the_warm_up_the_trace_shows_compiling():
     compiled = " ".join(kernel for _, kernel in cold.trace.events("compile"))
     assert "CuTe FlashAttentionForwardSm100" in compiled
     assert "Triton _ngram_finalize_kernel" in compiled
+
+
+def test_gemma_4_runs_its_large_heads_on_triton():
+    """vLLM would accept FlashAttention for them, and fail in its first forward pass."""
+    trace = rehearse_policy("b200-gemma4", replace(SETUPS["a100-gemma4"], gpu="b200")).trace
+    assert trace.backends == {FLASH, TRITON}
+    assert trace.events("replay")
+    assert trace.events("mismatch") == trace.events("compile") == []

@@ -52,6 +52,8 @@ def _check_flash_attention(layer: AttentionSelectorConfig) -> None:
     version = get_flash_attn_version(
         head_size=layer.head_size, has_sinks=layer.has_sink, fp8_kv_cache=has_fp8_cache
     )
+    if version == 2 and layer.head_size > 256:
+        raise ValueError(f"heads of {layer.head_size} channels fall to FlashAttention 2, which ends at 256")
     writes_float16_from_fp8 = version == 4 and current_platform.is_device_capability_family(90)
     if has_fp8_cache and layer.dtype == torch.float16 and not writes_float16_from_fp8:
         raise ValueError(f"with an fp8 KV cache, FlashAttention {version} on this GPU needs --dtype bfloat16")
