@@ -42,7 +42,12 @@ class Checks:
         assert policy.trace.backends == {SETUPS[name].backend}
 
     def test_replays_have_the_layout_of_their_capture(self, policy):
-        for case in ("a lone short request", "4 streams", "a million tokens among 4 streams", "a long pin"):
+        for case in (
+            "a lone short request",
+            "a batch of 4",
+            "a million tokens in a batch of 4",
+            "a long pin",
+        ):
             assert policy.trace.events("replay", case), f"{case} replayed no graph"
         assert policy.trace.events("mismatch") == []
 

@@ -70,6 +70,6 @@ def _scoring_launch(attention):
 
 def compare_decode_steps(stock, policy):
     return [
-        StepComparison(name, stock.decode_step(f"{len(case.lengths)} streams"), policy.decode_step(name))
+        StepComparison(name, stock.decode_step(f"a batch of {len(case.lengths)}"), policy.decode_step(name))
         for name, case in COMPARED_CASES.items()
     ]

@@ -121,6 +121,7 @@ def _environment(gpu_name, machine_code):
         "TRITON_CACHE_DIR": str(compiled / "triton"),
         "TORCHINDUCTOR_CACHE_DIR": str(compiled / "inductor"),
         "FLASHINFER_WORKSPACE_BASE": str(compiled),
+        "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED": "0",
         # The stand-ins live in one process.
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -34,11 +34,11 @@ class Case:
 # 1 and 4 requests decode in a graph; 24 and 88 do not.
 DECODE_BATCHES = (1, 4, 24, 88)
 LONG_AMONG_SHORT = {
-    f"a million tokens among {batch} streams": Case([MILLION] + [100] * (batch - 1), conversation=batch)
+    f"a million tokens in a batch of {batch}": Case([MILLION] + [100] * (batch - 1), conversation=batch)
     for batch in (4, 24)
 }
 COMPARED_CASES = {
-    **{f"{batch} streams": Case([3 * CACHE] * batch) for batch in DECODE_BATCHES},
+    **{f"a batch of {batch}": Case([3 * CACHE] * batch) for batch in DECODE_BATCHES},
     **LONG_AMONG_SHORT,
 }
 
