@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from null_device.comparison import compare_decode_steps
 from null_device.gpus import GPUS
-from null_device.rehearsal import RehearsalFailed, rehearse_policy, rehearse_stock
+from null_device.rehearsal import RehearsalFailed, rehearse_policy, rehearse_stock, run_module
 from null_device.setups import SETUPS
 
 
@@ -27,6 +27,7 @@ def parse_arguments():
     parser.add_argument("--gpu", choices=GPUS, help="in place of the set-up's own")
     parser.add_argument("--policy-only", action="store_true", help="leave out stock vLLM and the comparison")
     parser.add_argument("--machine-code", action="store_true", help="compile the policy's run to the end")
+    parser.add_argument("--module", help="run this Python module on the set-up's GPU, and no engine")
     return parser.parse_known_args()
 
 
@@ -53,6 +54,8 @@ def describe(layer):
 def main():
     args, flags = parse_arguments()
     setup = replace(SETUPS[args.setup], gpu=args.gpu or SETUPS[args.setup].gpu)
+    if args.module:
+        sys.exit(run_module(args.module, setup.gpu))
     policy = rehearse_policy("by-hand", setup, *flags, machine_code=args.machine_code)
     print(f"The log and the trace are in {policy.trace_path.parent}.")
     print_findings(policy.trace)

@@ -6,7 +6,7 @@ import pytest
 
 from null_device.comparison import compare_decode_steps, scores_keys
 from null_device.rehearsal import rehearse_policy, rehearse_stock
-from null_device.setups import FP8, SETUPS
+from null_device.setups import SETUPS
 from null_device.workload import CASES, COMPARED_CASES
 
 MIB = 2**20
@@ -62,13 +62,10 @@ class Checks:
                 assert ours.kernel == theirs.kernel, step.case
                 assert ours.thread_blocks == pytest.approx(theirs.thread_blocks, rel=0.3), step.case
 
-    def test_decode_adds_at_most_two_launches_a_layer(self, name, decode_steps):
-        # The policy keeps the query from before it is rounded to fp8. Inductor then rounds it in a kernel of
-        # its own, where for stock vLLM it does so in RoPE's.
-        for_fp8 = int(set(FP8) <= set(SETUPS[name].flags))
+    def test_decode_adds_at_most_two_launches_a_layer(self, decode_steps):
         for step in decode_steps:
             assert max(layer.added_launches for layer in step.layers) <= 2, step.case
-            assert step.added_by_a_whole_layer <= 2 + for_fp8, step.case
+            assert step.added_by_a_whole_layer <= 2, step.case
 
     def test_decode_adds_little_once_a_step(self, name, decode_steps):
         for_angles = ANGLE_TABLE_LAUNCHES if SETUPS[name].model.startswith("qwen3.5") else 0

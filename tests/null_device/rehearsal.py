@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -58,6 +59,11 @@ def rehearse_stock(name, setup, *flags):
     """vLLM without the policy, on the same backend, with a context as long as the policy's cache."""
     stock_flags = [f"--attention-backend={setup.backend}", f"--max-model-len={workload.CACHE}"]
     return _rehearse(f"{name}-stock", setup, [*stock_flags, *setup.stock_flags, *flags], machine_code=False)
+
+
+def run_module(module, gpu_name):
+    """The exit status of `python -m module` on the null device."""
+    return subprocess.call([sys.executable, "-m", module], env=_environment(gpu_name, machine_code=True))
 
 
 def _rehearse(name, setup, flags, machine_code):
