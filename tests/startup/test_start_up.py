@@ -135,6 +135,12 @@ def test_the_rust_front_end_is_refused(monkeypatch):
         configure("--kv-policy", "sink")
 
 
+def test_batch_invariance_is_refused(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with pytest.raises(PolicyError, match="Unset VLLM_BATCH_INVARIANT"):
+        configure("--kv-policy", "sink")
+
+
 def worker_lacks_the_package():
     sys.modules["vllm_sink.cpu.worker"] = None
 

@@ -45,9 +45,9 @@ def pretend_to_launch(target):
     def note(kernel, grid):
         if kernel not in compiled_kernels:
             compiled_kernels.append(kernel)
-        return lambda *arguments: None
 
     CompiledKernel.__getitem__ = note
+    CompiledKernel.run = lambda *arguments: None
 
 
 def needs(shape, kernel):
