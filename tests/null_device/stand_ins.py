@@ -1,6 +1,7 @@
 """Replaces the few parts of vLLM that cannot work where no kernel computes. Attention is not among them."""
 
 import math
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -9,9 +10,9 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedD
 from vllm.model_executor.models import registry
 from vllm.model_executor.warmup import qwen_triton_warmup
 from vllm.platforms import current_platform
+from vllm.third_party.flash_linear_attention.ops import index as chunk_indexing
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.workspace import current_workspace_manager
 
 from null_device import device
 from null_device.library import NAME
@@ -28,17 +29,19 @@ def install():
     cuda_wrapper.find_loaded_library = lambda _: NAME
     # vLLM would start a fresh interpreter to inspect the model's class.
     registry._run_in_subprocess = lambda function: function()
-    # These steps of Qwen3.5's warm-up read back lengths that a kernel should have computed.
-    QwenGatedDeltaNetAttention._warmup_prefill_kernels = _reserve_workspace_only
+    # Two steps of Qwen3.5's warm-up read back lengths that a kernel should have computed.
+    wrap(QwenGatedDeltaNetAttention, "_warmup_prefill_kernels", _count_one_chunk)
     qwen_triton_warmup._warm_causal_conv1d_fwd_kernel = lambda *_: None
     wrap(GPUModelRunner, "sample", _sample_one_token)
     wrap(GPUModelRunner, "_get_num_drafted_and_verified", _count_no_drafts)
     wrap(buffer_utils.UvaBuffer, "__init__", _leave_large_tables_untouched)
 
 
-def _reserve_workspace_only(layer, *args):
-    if layer._exports_checkpoints:
-        current_workspace_manager().get_simultaneous(layer._checkpoint_buffer_spec)
+def _count_one_chunk(warm_up, *args):
+    """This warm-up's only sequence is one chunk long."""
+    arithmetic = SimpleNamespace(cdiv=lambda lengths, _: lengths.new_tensor([1]))
+    with mock.patch.object(chunk_indexing, "triton", arithmetic):
+        warm_up(*args)
 
 
 def _sample_one_token(sample, runner, hidden_states, batch, *args):
