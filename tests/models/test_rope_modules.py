@@ -157,7 +157,9 @@ def test_native_table_is_made_once_a_step(config):
         torch.testing.assert_close(turn(exact, positions)[0][:-1], first_step[0][0][1:])
 
 
-@pytest.mark.parametrize(("kind", "neox"), [("yarn", True), ("partial", False)])
+@pytest.mark.parametrize(
+    ("kind", "neox"), [("yarn", True), ("yarn", False), ("partial", True), ("partial", False)]
+)
 def test_native_compiles_to_one_graph_for_any_batch(kind, neox):
     _, exact = native(kind, neox)
     compiled = torch.compile(exact, fullgraph=True, dynamic=True, backend="aot_eager")

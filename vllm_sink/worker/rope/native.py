@@ -8,7 +8,6 @@ from torch import nn
 from vllm import ir
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import rotary_embedding as stock
-from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 
 from vllm_sink.worker.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRope, sample_positions
 
@@ -76,9 +75,17 @@ class ExactNativeRope(nn.Module):
         return rows, torch.cat(self.cos_sin(_text_positions(positions), dtype), dim=-1)
 
     def _rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        """Without vLLM's joining of halves, which makes Inductor round an fp8 query in a further launch."""
         heads = x.view(cos.shape[0], -1, self.head_size)
-        turned = ApplyRotaryEmb.forward_static(heads[..., : self.rotary_dim], cos, sin, self.is_neox_style)
-        return torch.cat((turned, heads[..., self.rotary_dim :]), dim=-1).reshape(x.shape)
+        # The axis along which the two channels of a pair lie.
+        axis, pair_shape = (-2, (2, -1)) if self.is_neox_style else (-1, (-1, 2))
+        pairs = heads[..., : self.rotary_dim].unflatten(-1, pair_shape)
+        signs = (2 * torch.arange(2, device=x.device) - 1).to(x.dtype).view(pair_shape)
+        cos, sin = (values.to(x.dtype).unsqueeze(1).unsqueeze(axis) for values in (cos, sin))
+        turned = (pairs * cos + pairs.flip(axis) * (sin * signs)).flatten(-2)
+        if self.rotary_dim < self.head_size:
+            turned = torch.cat((turned, heads[..., self.rotary_dim :]), dim=-1)
+        return turned.reshape(x.shape)
 
 
 def _text_positions(positions: torch.Tensor) -> torch.Tensor:
