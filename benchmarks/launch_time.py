@@ -28,7 +28,7 @@ def microseconds(num_tokens: int) -> float:
         cache = torch.zeros(1, KV_HEADS, BLOCK_SIZE, 2 * HEAD_SIZE, dtype=torch.bfloat16)
         rotation = Rotation(torch.zeros(HEAD_SIZE // 2, dtype=torch.int64))
         window = Parts(output, torch.zeros(HEADS, num_tokens))
-    layer = SinkLayer(Sinks(pins, WINDOW, LENGTH, rotation), scratch, scale=1.0)
+    layer = SinkLayer(Sinks(pins, WINDOW, WINDOW, LENGTH, rotation), scratch, scale=1.0)
     step = Step(table, starts, lengths, narrow, num_tokens, has_edge=num_tokens == 1)
     times = timeit.repeat(
         lambda: layer.attend(query, cache, step, output, lambda: window),

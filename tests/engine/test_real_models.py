@@ -12,34 +12,45 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 POOL = ("--kv-cache-memory-bytes", 2**27)
 
 
+def serve_golden(golden, *flags):
+    sizes = "--kv-sink-tokens", golden["sink_tokens"], "--kv-window", golden["window"]
+    return serve(golden["model"], "--kv-policy", "sink", *sizes, *POOL, *flags)
+
+
+def golden_errors(result, golden):
+    errors = (torch.tensor(result.prompt_logprobs) - torch.tensor(golden["logprobs"])).abs()
+    print(f"{golden['model']}: largest error {errors.max():.1e}, mean {errors.mean():.1e}")
+    return errors
+
+
 @pytest.mark.parametrize(
-    ("name", "largest", "mean", "backend"),
+    ("name", "largest", "mean"),
     [
-        ("smollm2-135m-instruct-s16-w240", 1e-3, 1e-3, "auto"),
-        ("smollm2-135m-instruct-s4-w124", 1e-3, 1e-3, "auto"),
-        pytest.param("smollm2-135m-instruct-s4-w124", 1e-3, 1e-3, "TRITON_ATTN", marks=pytest.mark.slow),
+        ("smollm2-135m-instruct-s16-w240", 1e-3, 1e-3),
+        ("smollm2-135m-instruct-s4-w124", 1e-3, 1e-3),
         # Pythia is noisy in float32.
-        ("pythia-160m-s16-w112", 1e-2, 1e-3, "auto"),
+        ("pythia-160m-s16-w112", 1e-2, 1e-3),
     ],
 )
-def test_logprobs_match_the_papers_code(name, largest, mean, backend):
+def test_logprobs_match_the_papers_code(name, largest, mean):
     golden = load_golden(name)
-    flags = [
-        "--kv-policy",
-        "sink",
-        "--kv-sink-tokens",
-        golden["sink_tokens"],
-        "--kv-window",
-        golden["window"],
-    ]
-    with serve(golden["model"], *flags, "--attention-backend", backend, *POOL) as server:
+    with serve_golden(golden) as server:
         scored = server.complete(golden["token_ids"], prompt_logprobs=0, max_tokens=12)
         rescored = server.complete(scored.token_ids, prompt_logprobs=0)
-    errors = (torch.tensor(scored.prompt_logprobs) - torch.tensor(golden["logprobs"])).abs()
-    print(f"{name}: largest error {errors.max():.1e}, mean {errors.mean():.1e}")
+    errors = golden_errors(scored, golden)
     assert errors.max() < largest
     assert errors.mean() < mean
     assert scored.output_logprobs == pytest.approx(rescored.prompt_logprobs[-12:], abs=largest)
+
+
+@pytest.mark.slow
+def test_triton_attention_matches_the_papers_code():
+    golden = load_golden("smollm2-135m-instruct-s4-w124")
+    # With no room for a longer pin there are fewer programs to interpret.
+    with serve_golden(golden, "--attention-backend", "TRITON_ATTN", "--kv-max-sink-tokens", 4) as server:
+        scored = server.complete(golden["token_ids"], prompt_logprobs=0)
+        assert "| TRITON_ATTN" in server.log
+    assert golden_errors(scored, golden).max() < 1e-3
 
 
 @pytest.mark.slow

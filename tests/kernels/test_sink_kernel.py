@@ -21,7 +21,7 @@ def test_at_batch_1_no_program_walks_more_than_512_keys_of_an_8192_token_pin(kv_
     scratch = Scratch(torch.device("cpu"))
     scratch.reserve(parts_to_reserve(heads, max_edge_tokens=1), head_size)
     scratch.sums.zero_()
-    sinks = Sinks(torch.tensor([pin]).int(), window, 2**17, Rotation(torch.zeros(0, dtype=torch.int64)))
+    sinks = Sinks(torch.tensor([pin]).int(), pin, window, 2**17, Rotation(torch.zeros(0, dtype=torch.int64)))
     lengths = map(torch.IntTensor, ([0, 1], [2**15], [window]))
     step = Step(torch.zeros(1, 512, dtype=torch.int32), *lengths, max_query_len=1, has_edge=True)
     query, output = torch.zeros(2, 1, heads, head_size, dtype=torch.float16)

@@ -114,7 +114,7 @@ class Case:
         for buffer in (scratch.values, scratch.tops, scratch.sums):
             buffer.fill_(torch.nan)
         layer = SinkLayer(
-            Sinks(pins, self.window, self.trained_length, rotation),
+            Sinks(pins, 2**12, self.window, self.trained_length, rotation),
             scratch,
             self.head_size**-0.5,
             self.soft_cap,

@@ -29,6 +29,7 @@ class Sinks:
 
     pins: torch.Tensor
     """Pinned tokens of each row of the batch. Refilled in place, so CUDA graphs may capture it."""
+    max_pin: int
     window: int
     trained_length: int
     rotation: Rotation
@@ -179,7 +180,9 @@ class SinkLayer:
         tile_tokens, num_kv_heads = tiling.rows // layout.group, layout.num_heads // layout.group
         num_tiles = num_requests + (num_tokens // tile_tokens if step.max_query_len > tile_tokens else 0)
         room = self._scratch.parts_a_row(num_tokens * layout.num_heads, layout.channels)
-        return tiling, (num_tiles, num_kv_heads, count_parts(num_tiles * num_kv_heads, step.has_edge, room))
+        key_tiles = -(-self._sinks.max_pin // tiling.keys)
+        num_parts = count_parts(num_tiles * num_kv_heads, key_tiles, step.has_edge, room)
+        return tiling, (num_tiles, num_kv_heads, num_parts)
 
     def _kernels_for(
         self, query: torch.Tensor, kv_cache: torch.Tensor, step: Step, output: torch.Tensor

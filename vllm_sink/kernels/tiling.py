@@ -57,10 +57,13 @@ def _architecture() -> int | str:
     return 80 if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target().arch
 
 
-def count_parts(num_programs: int, has_edge: bool, room: int) -> int:
-    """How many programs share each row's keys: one for the edge, if any, and the others for the pin."""
+def count_parts(num_programs: int, key_tiles: int, has_edge: bool, room: int) -> int:
+    """How many programs share each row's keys: one for the edge, if any, and the others for the pin.
+
+    `key_tiles` is the longest pin in tiles, and `room` the parts a row that the scratch space holds.
+    """
     assert room >= 2 or not has_edge, "`parts_to_reserve` was given too few tokens"
-    wanted = has_edge + max(1, TARGET_PROGRAMS // num_programs)
+    wanted = has_edge + min(TARGET_PROGRAMS // num_programs, key_tiles)
     return max(1 + has_edge, min(wanted, MAX_PARTS, room))
 
 

@@ -49,7 +49,10 @@ def convert_model(model: torch.nn.Module, model_config: ModelConfig, conversion:
         layer.attn_backend = _sink_backend(layer, conversion)
         is_global = policy.is_global(layer.sliding_window, vllm_config.cache_config.sliding_window)
         if is_global:
-            sinks = Sinks(conversion.pins, policy.window, policy.trained_length, rotations[layer.layer_name])
+            rotation = rotations[layer.layer_name]
+            sinks = Sinks(
+                conversion.pins, policy.max_sink_tokens, policy.window, policy.trained_length, rotation
+            )
             layer.sliding_window = policy.window
             layer.impl.__class__ = layer.attn_backend.get_impl_cls()
             layer.impl.pin(layer, sinks, conversion.workspace, vllm_config)
