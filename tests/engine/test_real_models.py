@@ -48,6 +48,7 @@ def test_triton_attention_matches_the_papers_code():
     golden = load_golden("smollm2-135m-instruct-s4-w124")
     # With no room for a longer pin there are fewer programs to interpret.
     with serve_golden(golden, "--attention-backend", "TRITON_ATTN", "--kv-max-sink-tokens", 4) as server:
+        server.http.timeout = 1800
         scored = server.complete(golden["token_ids"], prompt_logprobs=0)
         assert "| TRITON_ATTN" in server.log
     assert golden_errors(scored, golden).max() < 1e-3

@@ -30,7 +30,7 @@ SERVER = (
 )
 
 # In CPU mode, with or without the policy: as the arguments are built, and as a worker starts.
-CPU_ARGUMENTS = ("cpu.batch_defaults",)
+CPU_ARGUMENTS = ("cpu.batch_defaults", "cpu.users_backend")
 CPU_WORKER = ("cpu.operators", "cpu.experts", "cpu.delta_net", "cpu.lazy_buffers", "cpu.triton_attention")
 CPU_KERNELS = ("cpu.interpreter", "cpu.sampler_kernels", "cpu.staged_writes")
 
