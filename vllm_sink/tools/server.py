@@ -74,12 +74,14 @@ def serve(
     start_seconds: float = math.inf,
 ) -> Iterator[Server]:
     """The whole process tree is gone when the block ends. Downloading a model can take any time."""
-    port, env = free_port(), env or {}
-    url = f"http://127.0.0.1:{port}"
+    env = env or {}
     headers = {"Authorization": f"Bearer {key}"} if (key := {**os.environ, **env}.get("VLLM_API_KEY")) else {}
     with (
+        _reserved_port() as port,
         launch(["serve", model, *flags, "--host", "127.0.0.1", "--port", str(port)], env) as process,
-        httpx.Client(base_url=url, headers=headers, timeout=None, trust_env=False) as client,
+        httpx.Client(
+            base_url=(url := f"http://127.0.0.1:{port}"), headers=headers, timeout=None, trust_env=False
+        ) as client,
     ):
         server = Server(url, client, process)
         _wait_until_healthy(server, time.monotonic() + start_seconds)
@@ -92,9 +94,18 @@ def failure_in(log: str) -> str:
     return errors[-1] if errors else log.strip().rpartition("\n")[2] or "it left no message"
 
 
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """vLLM takes seconds to bind it. It may, since this socket never listens; no one else is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    with _reserved_port() as port:
+        return port
 
 
 def _wait_until_healthy(server: Server, deadline: float) -> None:
