@@ -91,8 +91,8 @@ class _Kernels:
             }
             for _ in range(2)
         )
-        self.merging: dict[int, dict[int, Launcher]] = {}
-        """By the number of the stock kernel's parts, and by the most of ours."""
+        self.merging: dict[int, dict[int, tuple[Launcher, int]]] = {}
+        """With the rows that a program finishes; by the stock kernel's parts, then the most of ours."""
 
     def compile_all(self, inputs: tuple, own: tuple, stock: tuple, merged: tuple, stock_parts: int) -> None:
         for launcher in self.splitting.values():
@@ -105,7 +105,7 @@ class _Kernels:
             rows = merged_rows(max(max_parts, stock_parts), self.layout.channels)
             launcher = Launcher(merge_parts_kernel, self.layout, rows, max_parts, stock_parts)
             launcher.compile(*merged, *stock)
-            self.merging[stock_parts][max_parts] = launcher
+            self.merging[stock_parts][max_parts] = launcher, rows
 
 
 class SinkLayer:
@@ -167,10 +167,9 @@ class SinkLayer:
         if num_parts == 1 and window.num_parts == 1:
             kernels.finishing[tiling](grid, *inputs, *stock)
             return
-        max_parts = FEW_PARTS if num_parts <= FEW_PARTS else MAX_PARTS
-        rows = merged_rows(max(max_parts, window.num_parts), kernels.layout.channels)
+        merge, rows = kernels.merging[window.num_parts][FEW_PARTS if num_parts <= FEW_PARTS else MAX_PARTS]
         num_programs = -(-num_tokens * kernels.layout.num_heads // rows)
-        kernels.merging[window.num_parts][max_parts]((num_programs, 1, 1), *merged, *stock)
+        merge((num_programs, 1, 1), *merged, *stock)
 
     def _plan(self, kernels: _Kernels, step: Step, num_tokens: int, num_requests: int) -> tuple[Tiling, Grid]:
         """The grid is tiles of tokens by KV heads by parts."""
