@@ -11,13 +11,18 @@ from support.children import Child
 from support.engine import Result
 from vllm_sink.tools import server as launcher
 from vllm_sink.tools.server import ServerExited as ServerExited
-from vllm_sink.tools.server import free_port as free_port
 
 MODEL_NAME = "model"
 TIMEOUT_SECONDS = 600
 DEFAULT_FLAGS = ["--dtype", "float32", "--kv-cache-memory-bytes", 2**26, "--served-model-name", MODEL_NAME]
 # Finer than the default of 64, so that short test streams cross many block edges.
 DEFAULT_FLAGS += ["--block-size", 16]
+
+
+def free_port():
+    """For programs that bind it at once."""
+    with launcher.reserved_port() as port:
+        return port
 
 
 def _run_vllm(argv):

@@ -77,12 +77,11 @@ def serve(
     env = env or {}
     headers = {"Authorization": f"Bearer {key}"} if (key := {**os.environ, **env}.get("VLLM_API_KEY")) else {}
     with (
-        _reserved_port() as port,
+        reserved_port() as port,
         launch(["serve", model, *flags, "--host", "127.0.0.1", "--port", str(port)], env) as process,
-        httpx.Client(
-            base_url=(url := f"http://127.0.0.1:{port}"), headers=headers, timeout=None, trust_env=False
-        ) as client,
+        httpx.Client(headers=headers, timeout=None, trust_env=False) as client,
     ):
+        client.base_url = url = f"http://127.0.0.1:{port}"
         server = Server(url, client, process)
         _wait_until_healthy(server, time.monotonic() + start_seconds)
         yield server
@@ -95,17 +94,12 @@ def failure_in(log: str) -> str:
 
 
 @contextmanager
-def _reserved_port() -> Iterator[int]:
+def reserved_port() -> Iterator[int]:
     """vLLM takes seconds to bind it. It may, since this socket never listens; no one else is given it."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
-
-
-def free_port() -> int:
-    with _reserved_port() as port:
-        return port
 
 
 def _wait_until_healthy(server: Server, deadline: float) -> None:
