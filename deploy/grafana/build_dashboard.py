@@ -63,6 +63,17 @@ def eviction() -> list[timeseries.Panel]:
             {"{{model_name}}": rate("vllm_sink_evicted_blocks_total", by="model_name")},
         ),
         graph(
+            "Requests with forgotten text",
+            "reqps",
+            "Evicted: the answer started with part of the prompt out of view. Cut: messages were dropped. "
+            "Clipped: the middle of an oversized message was removed.",
+            {
+                "evicted": rate("vllm_sink_evicted_context_requests_total"),
+                "cut": rate("vllm_sink_cut_requests_total"),
+                "clipped": rate("vllm_sink_clipped_requests_total"),
+            },
+        ),
+        graph(
             "Streams",
             "short",
             "Evicting streams are the running ones that have outgrown their pin plus the window.",
@@ -185,7 +196,7 @@ def build() -> str:
         .with_variable(label_variable("model_name", "Model", 'vllm_sink_policy_info{job=~"$job"}'))
     )
     rows = {
-        "Eviction": eviction(),
+        "Eviction": [panel.span(6) for panel in eviction()],
         "Memory": memory(),
         "Reuse": reuse(),
         "Speed": speed(),

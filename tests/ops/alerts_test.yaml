@@ -62,6 +62,26 @@ tests:
               description: A system prompt or tool list has outgrown --kv-max-sink-tokens. Raise it, or shorten the prompt.
               runbook: docs/alerts.md#vllmsinkpinsrefused
 
+  - name: repeated overflows fire; a small share of the traffic, one overflow and other reasons do not
+    interval: 1m
+    input_series:
+      - {series: 'vllm_sink_refused_requests_total{job="vllm-sink",model_name="many",reason="overflow"}', values: 0+1x30}
+      - {series: 'vllm:request_success_total{job="vllm-sink",model_name="many"}', values: 0+50x30}
+      - {series: 'vllm_sink_refused_requests_total{job="vllm-sink",model_name="busy",reason="overflow"}', values: 0+1x30}
+      - {series: 'vllm:request_success_total{job="vllm-sink",model_name="busy"}', values: 0+200x30}
+      - {series: 'vllm_sink_refused_requests_total{job="vllm-sink",model_name="once",reason="overflow"}', values: 0x12 1x17}
+      - {series: 'vllm_sink_refused_requests_total{job="vllm-sink",model_name="once",reason="pin_ceiling"}', values: 0+9x30}
+      - {series: 'vllm:request_success_total{job="vllm-sink",model_name="once"}', values: 0x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: VllmSinkOverflowsRefused
+        exp_alerts:
+          - exp_labels: {severity: warning, job: vllm-sink, model_name: many}
+            exp_annotations:
+              summary: many refuses requests whose input does not fit its view.
+              description: New input is larger than the window. Raise --kv-window, send less at once, or set --kv-overflow clip.
+              runbook: docs/alerts.md#vllmsinkoverflowsrefused
+
   - name: a replica without the policy fires; one with it and another job do not
     interval: 1m
     input_series:

@@ -36,6 +36,7 @@ def test_the_dashboard_is_what_its_source_builds():
 def test_every_metric_is_shown_and_documented(path):
     histograms = [name for name, _, _ in catalog.HISTOGRAMS.values()]
     names = [*catalog.COUNTERS, *catalog.GAUGES, *histograms, catalog.REFUSALS[0], catalog.INFO[0]]
+    names += [name for name, _ in catalog.EVENTS.values()]
     text = (ROOT / path).read_text()
     assert [name for name in names if catalog.PREFIX + name not in text] == []
 
@@ -63,7 +64,7 @@ def test_compose_wires_its_services_together_on_loopback():
     assert [mount["source"] for mount in mounts if not Path(mount["source"]).exists()] == []
 
     scraping = DEPLOY / "prometheus" / "prometheus.yaml"
-    assert "4 rules found" in run("promtool", "check", "config", scraping)
+    assert "5 rules found" in run("promtool", "check", "config", scraping)
     assert f"server:{ports['server']['target']}" in scraping.read_text()
     datasource = DEPLOY / "grafana" / "provisioning" / "datasources" / "prometheus.yaml"
     assert f"http://prometheus:{ports['prometheus']['target']}" in datasource.read_text()

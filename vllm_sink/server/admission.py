@@ -15,7 +15,7 @@ from vllm_sink.policy import PIN_ARG, PolicyError, SinkPolicy
 from vllm_sink.scheduler.capacity import granted_pin, pin_ceiling
 from vllm_sink.server import bounds
 from vllm_sink.server.bounds import Bound
-from vllm_sink.server.metrics.refusals import Reason, count_refusal
+from vllm_sink.server.metrics.request_counts import Reason, count_refusal
 from vllm_sink.server.options import OVERFLOW_ARG, PIN_MODE_ARG, RequestOptions, with_pin
 from vllm_sink.server.prompt_notes import PromptNotes
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vllm_sink.policy import PIN_ARG, SinkPolicy
-from vllm_sink.server.metrics.refusals import Reason
+from vllm_sink.server.metrics.request_counts import Reason
 from vllm_sink.server.options import PIN_MODE_ARG
 
 

@@ -42,6 +42,21 @@ groups:
           description: A system prompt or tool list has outgrown --kv-max-sink-tokens. Raise it, or shorten the prompt.
           runbook: docs/alerts.md#vllmsinkpinsrefused
 
+      - alert: VllmSinkOverflowsRefused
+        expr: |
+          sum by (namespace, job, model_name) (
+            increase(vllm_sink_refused_requests_total{job="vllm-sink",reason="overflow"}[10m])
+          ) > 2
+          and sum by (namespace, job, model_name) (
+            increase(vllm_sink_refused_requests_total{job="vllm-sink",reason="overflow"}[10m])
+          ) > 0.01 * sum by (namespace, job, model_name) (increase(vllm:request_success_total{job="vllm-sink"}[10m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.model_name }} refuses requests whose input does not fit its view.'
+          description: New input is larger than the window. Raise --kv-window, send less at once, or set --kv-overflow clip.
+          runbook: docs/alerts.md#vllmsinkoverflowsrefused
+
       - alert: VllmSinkPolicyInactive
         expr: |
           count by (namespace, job, instance, model_name) (vllm:num_requests_running{job="vllm-sink"})

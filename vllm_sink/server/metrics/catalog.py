@@ -1,4 +1,4 @@
-"""Every metric's name and meaning. The keys are fields of `SinkStats`."""
+"""Every metric's name and meaning. The first three tables are keyed by fields of `SinkStats`."""
 
 # vLLM unregisters every collector named "vllm:..." when it builds its own.
 PREFIX = "vllm_sink_"
@@ -30,6 +30,13 @@ HISTOGRAMS = {
         "Pinned tokens of finished streams.",
         [2**exponent for exponent in range(2, 18)],
     ),
+}
+
+# Event of `count_request`: name, meaning.
+EVENTS = {
+    "evicted": ("evicted_context_requests", "Requests answered with part of their prompt evicted or cut."),
+    "cut": ("cut_requests", "Chats from which messages were dropped before rendering."),
+    "clipped": ("clipped_requests", "Chats in which the middle of an oversized message was removed."),
 }
 
 REFUSALS = ("refused_requests", "Requests that the policy refused, by reason.")

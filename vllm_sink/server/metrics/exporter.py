@@ -18,7 +18,7 @@ from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.capacity import pin_ceiling
 from vllm_sink.scheduler.stats import Report, SinkStats, detach
 from vllm_sink.server.metrics import catalog
-from vllm_sink.server.metrics.refusals import export_refusals
+from vllm_sink.server.metrics.request_counts import export_request_counts
 
 _LABELS = ["model_name", "engine"]
 # Ray drops a gauge that was not set for two of its export intervals, which are at least a second long.
@@ -43,6 +43,7 @@ class _Families:
             for field, (name, meaning, bounds) in catalog.HISTOGRAMS.items()
         }
         self.refusals = counter(*catalog.REFUSALS, ["model_name", "reason"])
+        self.events = {event: counter(*entry, ["model_name"]) for event, entry in catalog.EVENTS.items()}
         self.info = gauge(*catalog.INFO, _LABELS + [field.name for field in fields(SinkPolicy)])
 
 
@@ -96,7 +97,7 @@ class SinkStatLogger(AggregateStatLoggerBase):
         in_force = replace(policy, max_sink_tokens=pin_ceiling(vllm_config))
         settings = [_label_value(value) for value in asdict(in_force).values()]
         self.engines = {index: _EngineSeries(families, values, settings) for index, values in labels.items()}
-        export_refusals(vllm_config.model_config.served_model_name, families.refusals)
+        export_request_counts(vllm_config.model_config.served_model_name, families.refusals, families.events)
         if stock._gauge_cls is not Gauge:
             threading.Thread(target=_keep_gauges_alive, args=[weakref.ref(self)], daemon=True).start()
 
