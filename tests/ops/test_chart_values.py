@@ -134,7 +134,7 @@ def test_the_chart_ships_the_dashboard_and_this_release_s_alerts(tmp_path):
     for rule in rules["groups"][0]["rules"]:
         assert rule["expr"].count("{") == rule["expr"].count('{job="llm",namespace="ai"') > 0
     (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules))
-    assert "4 rules found" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
+    assert "5 rules found" in run("promtool", "check", "rules", tmp_path / "rules.yaml")
 
 
 def test_the_plain_serve_config_is_the_chart_s():
