@@ -31,8 +31,15 @@ SERVER = (
 
 # In CPU mode, with or without the policy: as the arguments are built, and as a worker starts.
 CPU_ARGUMENTS = ("cpu.batch_defaults", "cpu.users_backend")
-CPU_WORKER = ("cpu.operators", "cpu.experts", "cpu.delta_net", "cpu.lazy_buffers", "cpu.triton_attention")
-CPU_KERNELS = ("cpu.interpreter", "cpu.sampler_kernels", "cpu.staged_writes")
+CPU_WORKER = (
+    "cpu.operators",
+    "cpu.linear",
+    "cpu.experts",
+    "cpu.delta_net",
+    "cpu.lazy_buffers",
+    "cpu.triton_attention",
+)
+CPU_KERNELS = ("cpu.interpreter", "cpu.step_kernels", "cpu.sampler_kernels", "cpu.staged_writes")
 
 # By the worker's own code, to one model's objects or for the length of one call.
 WORKER = (

@@ -1,8 +1,10 @@
 """Paged attention in plain PyTorch, over a cache shaped `[blocks, kv_heads, block_size, key | value]`."""
 
-from dataclasses import dataclass
+import functools
+import math
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -13,54 +15,29 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
+from vllm_sink.cpu.precision import product_dtype
+from vllm_sink.cpu.tiles import Batch, CacheShape, Keys, Tile
 from vllm_sink.kernels.sink_layer import Sinks
 
-# Short tiles keep a long prefill from scoring keys that are outside most of its windows.
-QUERY_TILE = 128
 FP8 = torch.float8_e4m3fn
+NO_WINDOW = 2**40
 
 
-@dataclass
-class TorchPagedMetadata:
-    query_start_loc: torch.Tensor
-    seq_lens: torch.Tensor
-    block_table: torch.Tensor
-
-
-class TorchPagedMetadataBuilder(AttentionMetadataBuilder[TorchPagedMetadata]):
+class TorchPagedMetadataBuilder(AttentionMetadataBuilder[Batch]):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Abstract in the base class."""
         super().__init__(*args, **kwargs)
 
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
-    ) -> TorchPagedMetadata:
+    ) -> Batch:
         common = common_attn_metadata
-        return TorchPagedMetadata(common.query_start_loc, common.seq_lens, common.block_table_tensor)
-
-
-@dataclass
-class _Sequence:
-    """One row of a batch, as one layer's cache holds it."""
-
-    row: int
-    layer: torch.nn.Module
-    kv_cache: torch.Tensor
-    block_ids: torch.Tensor
-
-    def read(self, start: int, end: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Keys and values of tokens `start .. end - 1`, each `[kv_heads, tokens, head_size]` in float32."""
-        block_size = self.kv_cache.shape[2]
-        blocks = self.kv_cache[self.block_ids[start // block_size : -(-end // block_size)]]
-        tokens = blocks.transpose(0, 1).flatten(1, 2).narrow(1, start % block_size, end - start)
-        if tokens.element_size() > 1:
-            keys, values = tokens.float().chunk(2, dim=-1)
-            return keys, values
-        keys, values = tokens.view(FP8).float().chunk(2, dim=-1)
-        return keys * self.layer._k_scale.view(-1, 1, 1), values * self.layer._v_scale.view(-1, 1, 1)
+        return Batch(common.query_start_loc, common.seq_lens, common.block_table_tensor)
 
 
 class TorchPagedImpl(AttentionImpl):
+    pinned: Sinks | None = None
+
     def __init__(
         self,
         num_heads: int,
@@ -97,10 +74,15 @@ class TorchPagedImpl(AttentionImpl):
     ) -> None:
         if kv_cache.element_size() == 1:
             key, value = _to_fp8_bytes(key, layer._k_scale), _to_fp8_bytes(value, layer._v_scale)
-            kv_cache = kv_cache.view(torch.uint8)
-        (rows,) = (slot_mapping >= 0).nonzero(as_tuple=True)
-        slots, block_size = slot_mapping[rows], kv_cache.shape[2]
-        kv_cache[slots // block_size, :, slots % block_size] = torch.cat((key, value), dim=-1)[rows]
+        rows, shape = _token_rows(kv_cache)
+        written, slots = torch.cat((key, value), dim=-1), slot_mapping.numpy()
+        (tokens,) = (slots >= 0).nonzero()
+        if len(tokens) < len(written):
+            written, slots = written[tokens], slots[tokens]
+        blocks, offsets = np.divmod(slots, shape.block_size)
+        rows.index_put_(
+            (torch.from_numpy(blocks * shape.rows_a_block + offsets * shape.rows_a_token),), written
+        )
 
     def forward(
         self,
@@ -109,7 +91,7 @@ class TorchPagedImpl(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: TorchPagedMetadata | None,
+        attn_metadata: Batch | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
@@ -117,41 +99,57 @@ class TorchPagedImpl(AttentionImpl):
         output.zero_()
         if attn_metadata is None:
             return output
-        starts, seq_lens = attn_metadata.query_start_loc.tolist(), attn_metadata.seq_lens.tolist()
-        for row, (start, end, seq_len) in enumerate(zip(starts, starts[1:], seq_lens, strict=False)):
-            sequence = _Sequence(row, layer, kv_cache, attn_metadata.block_table[row])
-            for first in range(start, end, QUERY_TILE):
-                tile = slice(first, min(first + QUERY_TILE, end))
-                output[tile] = self._attend(sequence, query[tile].float(), seq_len - (end - first))
+        rows, shape = _token_rows(kv_cache)
+        for tile in attn_metadata.tiles(shape, self.sliding_window[0] + 1 or NO_WINDOW, self.pinned):
+            result = self._attend(layer, rows, tile, query[tile.tokens])
+            self._by_head(output[tile.tokens], tile).copy_(result)
         return output
 
-    def _attend(self, sequence: _Sequence, query: torch.Tensor, first_position: int) -> torch.Tensor:
-        scores, values = self._score_visible(sequence, query, first_position)
+    def _attend(
+        self, layer: torch.nn.Module, rows: torch.Tensor, tile: Tile, query: torch.Tensor
+    ) -> torch.Tensor:
+        """One softmax over the window, the pinned keys and the learned logits, joined by their sums."""
+        output, log_sum = self._softmax(layer, rows, tile, tile.window, query.to(product_dtype(query.dtype)))
+        if self.pinned is not None and tile.pinned is not None:
+            turned = tile.turn_back(query.float(), self.pinned.rotation)
+            pinned_output, pinned_log_sum = self._softmax(layer, rows, tile, tile.pinned, turned)
+            output = output.float().lerp_(pinned_output, (pinned_log_sum - log_sum).sigmoid_().unsqueeze(-1))
+            if self.learned_sink_logits is not None:
+                log_sum = log_sum.logaddexp(pinned_log_sum)
         if self.learned_sink_logits is not None:
-            logits = self.learned_sink_logits.float().view(self.num_kv_heads, -1, 1, 1)
-            scores = torch.cat((scores, logits.expand(-1, -1, len(query), 1)), dim=-1)
-        weights = scores.softmax(dim=-1)[..., : values.shape[1]]
-        return torch.bmm(weights.flatten(1, 2), values).view(self.num_heads, len(query), -1).transpose(0, 1)
+            logits = self.learned_sink_logits.view(output.shape[1], -1)
+            output = output * (log_sum - logits).sigmoid_().unsqueeze(-1)
+        return output
 
-    def _score_visible(
-        self, sequence: _Sequence, query: torch.Tensor, first_position: int
+    def _softmax(
+        self, layer: torch.nn.Module, rows: torch.Tensor, tile: Tile, keys: Keys, query: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Masked scores `[kv_heads, group, queries, keys]` and the values they weigh."""
-        end = first_position + len(query)
-        reach = end if self.sliding_window[0] < 0 else self.sliding_window[0]
-        start = max(0, first_position - reach)
-        keys, values = sequence.read(start, end)
-        scores = self._score(query, keys)
-        if len(query) > 1:
-            distances = torch.arange(first_position, end)[:, None] - torch.arange(start, end)
-            scores.masked_fill_((distances < 0) | (distances > reach), -torch.inf)
-        return scores, values
+        """The output and the log-sum-exp of the scores, both laid out by `_by_head`."""
+        read = (
+            rows.index_select(0, keys.cache_rows)
+            .view(tile.num_sequences, -1, *rows.shape[1:])
+            .transpose(1, 2)
+        )
+        if read.element_size() > 1:
+            key, value = read.to(query.dtype).chunk(2, dim=-1)
+        else:
+            query, (key, value) = query.float(), read.view(FP8).float().chunk(2, dim=-1)
+            key, value = key * layer._k_scale.view(-1, 1, 1), value * layer._v_scale.view(-1, 1, 1)
+        query = self._by_head(query, tile)
+        if self.logits_soft_cap:
+            return _capped_attention(query, key, value, keys.mask, self.scale, self.logits_soft_cap)
+        return torch._scaled_dot_product_flash_attention_for_cpu(
+            query, key, value, attn_mask=keys.mask, scale=self.scale
+        )
 
-    def _score(self, query: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
-        grouped = (query * self.scale).transpose(0, 1).reshape(self.num_kv_heads, -1, self.head_size)
-        scores = torch.bmm(grouped, keys.mT).unflatten(1, (-1, len(query)))
-        cap = self.logits_soft_cap
-        return (scores / cap).tanh() * cap if cap else scores
+    def _by_head(self, tokens: torch.Tensor, tile: Tile) -> torch.Tensor:
+        """A view as `[sequences, heads, queries, head_size]`.
+
+        In a decode, the heads that share their keys pose as the queries of one head, which reads them once.
+        """
+        if len(tokens) == tile.num_sequences:
+            return tokens.view(len(tokens), self.num_kv_heads, -1, self.head_size)
+        return tokens.view(tile.num_sequences, -1, self.num_heads, self.head_size).transpose(1, 2)
 
 
 class SinkTorchPagedImpl(TorchPagedImpl):
@@ -160,21 +158,41 @@ class SinkTorchPagedImpl(TorchPagedImpl):
     def pin(self, layer: torch.nn.Module, sinks: Sinks, *gpu_resources: Any) -> None:
         self.pinned, self.sliding_window = sinks, (sinks.window - 1, 0)
 
-    def _score_visible(
-        self, sequence: _Sequence, query: torch.Tensor, first_position: int
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        scores, values = super()._score_visible(sequence, query, first_position)
-        sinks, end = self.pinned, first_position + len(query)
-        pin = int(sinks.pins[sequence.row])
-        num_sinks = min(pin, end - sinks.window)
-        if num_sinks <= 0:
-            return scores, values
-        positions = torch.arange(first_position, end)
-        cache_positions = positions.clamp(max=min(pin + sinks.window, sinks.trained_length) - 1)
-        sink_keys, sink_values = sequence.read(0, num_sinks)
-        sink_scores = self._score(sinks.rotation.apply(query, cache_positions - positions), sink_keys)
-        sink_scores.masked_fill_(torch.arange(num_sinks) > positions[:, None] - sinks.window, -torch.inf)
-        return torch.cat((sink_scores, scores), dim=-1), torch.cat((sink_values, values), dim=1)
+
+def _token_rows(kv_cache: torch.Tensor) -> tuple[torch.Tensor, CacheShape]:
+    """A view as `[rows, kv_heads, key | value]` in which each token has a row, however blocks are padded."""
+    if kv_cache.element_size() == 1:
+        kv_cache = kv_cache.view(torch.uint8)
+    size, strides, shape = _row_layout(kv_cache.shape, kv_cache.stride())
+    return kv_cache.as_strided(size, strides), shape
+
+
+@functools.cache
+def _row_layout(size: torch.Size, strides: tuple[int, ...]) -> tuple[tuple, tuple, CacheShape]:
+    num_blocks, num_heads, block_size, width = size
+    block_stride, head_stride, token_stride, channel_stride = strides
+    row_stride = math.gcd(block_stride, token_stride)
+    shape = CacheShape(block_size, block_stride // row_stride, token_stride // row_stride)
+    num_rows = (num_blocks - 1) * shape.rows_a_block + (block_size - 1) * shape.rows_a_token + 1
+    return (num_rows, num_heads, width), (row_stride, head_stride, channel_stride), shape
+
+
+def _capped_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float,
+    cap: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """PyTorch's fused kernel cannot cap scores."""
+    grouped = (*key.shape[:2], -1)
+    scores = (query.float() * (scale / cap)).reshape(*grouped, query.shape[-1]) @ key.float().mT
+    scores = scores.tanh_().mul_(cap).view(*query.shape[:-1], -1)
+    if mask is not None:
+        scores += mask
+    output = scores.softmax(-1).view(*grouped, key.shape[2]) @ value.float()
+    return output.view(query.shape), scores.logsumexp(-1)
 
 
 def _to_fp8_bytes(heads: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

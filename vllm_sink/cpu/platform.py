@@ -17,6 +17,14 @@ DEFAULT_KV_CACHE_BYTES = 2 * 2**30
 START_METHOD_VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
+def is_compiled() -> bool:
+    """Whether the model that is being loaded will go through torch.compile."""
+    from vllm.config import CompilationMode, get_current_vllm_config_or_none
+
+    config = get_current_vllm_config_or_none()
+    return config is not None and config.compilation_config.mode != CompilationMode.NONE
+
+
 class TorchCpuPlatform(CpuPlatform):
     # The resource that Ray places workers by; a CPU cluster declares logical ones.
     ray_device_key = "GPU"
@@ -24,6 +32,11 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         """The official wheel has none for a CPU."""
+
+    @classmethod
+    def opaque_attention_op(cls) -> bool:
+        """Only torch.compile needs attention to be an operator; a direct call is quicker."""
+        return is_compiled()
 
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
@@ -71,10 +84,13 @@ class TorchCpuPlatform(CpuPlatform):
         """Keep what the stock platform changes for the sake of OpenMP kernels that we do not run."""
         executor = vllm_config.parallel_config.distributed_executor_backend
         async_scheduling = vllm_config.scheduler_config.async_scheduling
+        # On Arm it would turn on activations that need the missing kernels.
+        custom_ops = list(vllm_config.compilation_config.custom_ops)
         start_method = os.getenv(START_METHOD_VARIABLE, "fork")
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.scheduler_config.async_scheduling = async_scheduling
+        vllm_config.compilation_config.custom_ops = custom_ops
         os.environ[START_METHOD_VARIABLE] = start_method
 
     @classmethod

@@ -1,26 +1,27 @@
 """Faster forms of the sampler's vocabulary-wide kernels."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from vllm.triton_utils import triton
-from vllm.triton_utils.dispatcher import override_kernel_heuristics, register_kernels
+from vllm.triton_utils.dispatcher import register_kernels
 from vllm.v1.worker.gpu.sample import gumbel
 
 from vllm_sink.compat.patch import Patch
+from vllm_sink.cpu.numpy_triton import NumpyKernel
 
 _WORKER = "vllm.v1.worker.gpu"
-# The interpreter's cost is per program and operation, hardly per element.
-_WIDE_BLOCK = 2**15
+# Logits are worked on in pieces of about this size, which stay in the CPU's cache.
+PIECE_ELEMENTS = 2**18
 
 
 class _WholeRowGumbel:
     """Launches vLLM's own kernel as one program a token, so seeded samples stay what they are on a GPU."""
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
+        self._kernel = NumpyKernel(kernel)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("A kernel is launched with a grid.")
@@ -33,39 +34,44 @@ class _WholeRowGumbel:
         best_ids, best_values = named["local_argmax_ptr"], named["local_max_ptr"]
         best_ids.zero_()
         best_values.fill_(-torch.inf)
-        is_greedy = not named["temp_ptr"][named["expanded_idx_mapping_ptr"].long()].any()
-        if is_greedy and named["logits_cache_ptr"] is None and not named["HAS_BIAS"]:
-            best_values[:, 0], best_ids[:, 0] = named["logits_ptr"][:, : named["vocab_size"]].max(-1)
-            return
+        if named["logits_cache_ptr"] is None and not named["HAS_BIAS"]:
+            logits = named["logits_ptr"][:, : named["vocab_size"]].float()
+            if not named["temp_ptr"][named["expanded_idx_mapping_ptr"].long()].any():
+                best_ids[:, 0] = torch.from_numpy(logits.numpy().argmax(-1))
+                best_values[:, :1] = logits.gather(1, best_ids[:, :1])
+                return
+            named |= {"logits_ptr": logits, "logits_stride": logits.stride(0)}
         num_tokens, num_blocks = grid
-        kwargs["BLOCK_SIZE"] = triton.next_power_of_2(kwargs["BLOCK_SIZE"] * num_blocks)
-        self._kernel[num_tokens, 1](*args, **kwargs)
+        named["BLOCK_SIZE"] = triton.next_power_of_2(named["BLOCK_SIZE"] * num_blocks)
+        self._kernel[num_tokens, 1](**named)
 
 
-def _logprobs_of(
+def _in_pieces(logits: torch.Tensor, *by_row: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    num_rows = max(1, PIECE_ELEMENTS // logits.shape[1])
+    return zip(*(tensor.split(num_rows) for tensor in (logits, *by_row)), strict=True)
+
+
+def logprobs_of(
     out: torch.Tensor, logits: torch.Tensor, stride: int, token_ids: torch.Tensor, *args: Any, **kwargs: Any
 ) -> None:
-    out.copy_(logits.float().log_softmax(-1).gather(1, token_ids))
+    for piece, piece_ids, piece_out in _in_pieces(logits, token_ids, out):
+        piece_out.copy_(piece.float().log_softmax(-1).gather(1, piece_ids))
 
 
-def _ranks_of(
+def ranks_of(
     out: torch.Tensor, logits: torch.Tensor, stride: int, token_ids: torch.Tensor, *args: Any, **kwargs: Any
 ) -> None:
-    out.copy_((logits >= logits.gather(1, token_ids.view(-1, 1).long())).sum(-1))
+    for piece, piece_ids, piece_out in _in_pieces(logits, token_ids.view(-1, 1).long(), out):
+        # Counted in float32, which is exact up to 2^24 and which PyTorch sums much faster than integers.
+        piece_out.copy_(piece.to(torch.float32, copy=True).ge_(piece.gather(1, piece_ids)).sum(-1))
 
 
 def _set_up() -> None:
     register_kernels(
         {
             f"{_WORKER}.sample.gumbel._gumbel_sample_kernel": _WholeRowGumbel(gumbel._gumbel_sample_kernel),
-            f"{_WORKER}.sample.logprob._topk_log_softmax_kernel": _logprobs_of,
-            f"{_WORKER}.sample.logprob._ranks_kernel": _ranks_of,
-        }
-    )
-    override_kernel_heuristics(
-        {
-            f"{_WORKER}.sample.penalties._penalties_kernel": {"BLOCK_SIZE": _WIDE_BLOCK},
-            f"{_WORKER}.structured_outputs._apply_grammar_bitmask_kernel": {"BLOCK_SIZE": _WIDE_BLOCK},
+            f"{_WORKER}.sample.logprob._topk_log_softmax_kernel": logprobs_of,
+            f"{_WORKER}.sample.logprob._ranks_kernel": ranks_of,
         }
     )
 
@@ -78,8 +84,6 @@ PATCH = Patch(
         f"{_WORKER}.sample.gumbel:_gumbel_sample_kernel",
         f"{_WORKER}.sample.logprob:_topk_log_softmax_kernel",
         f"{_WORKER}.sample.logprob:_ranks_kernel",
-        f"{_WORKER}.sample.penalties:_penalties_kernel",
-        f"{_WORKER}.structured_outputs:_apply_grammar_bitmask_kernel",
     ),
     set_up=_set_up,
 )
