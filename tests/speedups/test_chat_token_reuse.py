@@ -1,7 +1,6 @@
 """Reuse of tokenisation in vLLM's real renderer."""
 
 import asyncio
-import threading
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,7 @@ from vllm.renderers import ChatParams, renderer_from_config
 from vllm.renderers.hf import HfRenderer
 from vllm.v1.engine import EngineCoreRequest, core_client
 
-from vllm_sink.speedups import packed_ids, token_reuse
+from vllm_sink.speedups import packed_ids
 
 AS_TEXT = ChatParams(chat_template_kwargs={"tokenize": False, "add_generation_prompt": True})
 
@@ -31,7 +30,7 @@ def renderer(dummy):
 @pytest.fixture
 def tokenised(renderer, monkeypatch):
     """The characters that each call to the piece tokenizer's backend was given."""
-    pieces, sizes = renderer._long_prompts._pieces, []
+    pieces, sizes = renderer._pieces, []
     backend = pieces._backend
 
     class Counting:
@@ -93,9 +92,11 @@ def test_a_growing_plain_text_is_reused_too(dummy, renderer, tokenised):
     assert sum(tokenised) < len(text) / 8
 
 
-def test_counting_tokens_leaves_no_trace(dummy, renderer, tokenised):
-    render(renderer, dummy.chat(20, "counted"), skip_mm_cache=True)
-    assert tokenised == []
+def test_counting_tokens_leaves_no_trace_and_finds_none(dummy, renderer, tokenised):
+    chat = dummy.chat(20, "counted")
+    for skip_mm_cache in (True, False, True):
+        assert render(renderer, chat, skip_mm_cache=skip_mm_cache) == sum(tokenised)
+        tokenised.clear()
 
 
 @pytest.mark.parametrize(
@@ -105,38 +106,25 @@ def test_counting_tokens_leaves_no_trace(dummy, renderer, tokenised):
         {"truncate_prompt_tokens": 100, "truncation_side": "left"},
         {"truncate_prompt_tokens": 100, "truncation_side": "right", "add_special_tokens": False},
         {"truncate_prompt_tokens": 100, "needs_detokenization": True},
+        {"truncate_prompt_tokens": 100, "truncation_side": "left", "add_special_tokens": False},
+        {"truncate_prompt_tokens": 100, "truncation_side": "right"},
+        {"truncate_prompt_tokens": -1, "truncation_side": "right"},
         {"return_token_offsets": True},
         {"needs_detokenization": True},
     ],
 )
-def test_options_give_what_vllm_gives(dummy, renderer, options):
+def test_options_give_what_vllm_gives(dummy, renderer, monkeypatch, options):
     params = replace(renderer.default_cmpl_tok_params, **options)
     prompts = [{"prompt": "<|im_end|>".join(dummy.text(900, seed) for seed in range(4))}]
-    (ours,), (fresh,) = (renderer.render_cmpl(prompts, params, skip_mm_cache=skip) for skip in (False, True))
+    (ours,) = renderer.render_cmpl(prompts, params)
+    monkeypatch.setattr(renderer, "_pieces", None)
+    (fresh,) = renderer.render_cmpl(prompts, params)
     assert ours | {"arrival_time": 0} == fresh | {"arrival_time": 0}
 
 
 def test_a_chat_over_the_limit_is_refused_as_usual(dummy, renderer):
     with pytest.raises(VLLMValidationError, match="at least 100001 input tokens"):
         render(renderer, dummy.chat(400, "too long"))
-
-
-def test_long_texts_leave_threads_for_short_ones(dummy, renderer, monkeypatch):
-    monkeypatch.setattr(token_reuse, "MIN_OWN_THREAD_CHARS", 10_000)
-    release = threading.Event()
-    monkeypatch.setattr(renderer._long_prompts._pieces, "encode", lambda *_: release.wait(60) and [300])
-
-    async def race():
-        long_prompt = [{"prompt": dummy.text(3000, "blocked")}]
-        stuck = [asyncio.create_task(renderer.render_cmpl_async(long_prompt)) for _ in range(8)]
-        await asyncio.sleep(0.05)
-        await renderer.render_cmpl_async([{"prompt": "hi"}])
-        num_overtaken = sum(not task.done() for task in stuck)
-        release.set()
-        await asyncio.gather(*stuck)
-        return num_overtaken
-
-    assert asyncio.run(race()) == 8
 
 
 def test_a_renderer_without_the_policy_is_left_alone(dummy, renderer):

@@ -1,7 +1,10 @@
 """A text tokenised in remembered pieces gets the ids of a fresh tokenisation."""
 
 import copy
+import itertools
 import json
+import random
+import re
 from importlib.resources import files
 
 import pytest
@@ -10,6 +13,8 @@ from hypothesis import strategies as st
 from support.shared import shared_file
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import ByT5Tokenizer, TokenizersBackend
+from vllm.renderers import TokenizeParams
+from vllm.renderers.hf import tokenize_prompt
 from vllm.tokenizers import get_tokenizer
 from vllm.tokenizers.hf import get_cached_tokenizer, maybe_make_thread_pool
 
@@ -37,6 +42,7 @@ WORDS = [
     "İ",
     "▁",
 ]
+WORDS += ["12,3456.7", "A\nB", "好，你。は、", "да нет", "한 글", "क़ र", ","]  # noqa: RUF001
 SCRAPS = ["<", ">", "|", "<|", "|>", "[", "]", "s>", "a", "x", "<s>", "</s>", "<|a|>", "<|b|>", "[INST]"]
 texts = st.lists(st.sampled_from(WORDS + SCRAPS), max_size=40).map("".join)
 
@@ -78,13 +84,29 @@ def build(family="llama3", added=(), template="<s> $A </s>", dropout=None, cls=T
 def cut_wherever_possible(monkeypatch):
     monkeypatch.setattr(piece_tokenizer, "PIECE_CHARS", 1)
     monkeypatch.setattr(piece_tokenizer, "LONG_PIECE_CHARS", 1)
+    monkeypatch.setattr(piece_tokenizer, "BATCH_CHARS", 12)
 
 
 added_tokens = st.lists(
     st.builds(
         AddedToken,
         st.sampled_from(
-            ["<|a|>", "<|b|>", "[INST]", "<|a|>x", "x<|b", "|><", "\n\n", "the", "<|", " <s", "e c", "s></s>"]
+            [
+                "<|a|>",
+                "<|b|>",
+                "[INST]",
+                "<|a|>x",
+                "x<|b",
+                "|><",
+                "\n\n",
+                "the",
+                "<|",
+                " <s",
+                "e c",
+                "s></s>",
+                "2,3",
+                "A",
+            ]
         ),
         single_word=st.booleans(),
         lstrip=st.booleans(),
@@ -110,7 +132,39 @@ def test_any_added_tokens_and_any_growing_text(family, added, turns):
         text += turn
         for add_special_tokens in (False, True):
             fresh = tokenizer(text, add_special_tokens=add_special_tokens).input_ids
-            assert pieces.encode(text, None, add_special_tokens, None) == fresh
+            assert pieces.encode(text, "a", add_special_tokens, None) == fresh
+
+
+class WordSplitter:
+    """The stages before the vocabulary, which could hide a wrong cut by lacking the merge across it."""
+
+    def __init__(self, family):
+        self.normalizer, self.pre_tokenizer = PIPELINES[family]
+
+    def __call__(self, text):
+        text = self.normalizer.normalize_str(text) if self.normalizer else text
+        return [word for word, _ in self.pre_tokenizer.pre_tokenize_str(text)]
+
+
+@pytest.mark.parametrize("family", FAMILIES[:6])
+def test_every_letter_ends_its_word_at_a_gap(family):
+    words, gap = WordSplitter(family), Cuts.of(build(family)).gap
+    characters = "".join(map(chr, range(0xD800)))
+    letters, separators = re.findall(gap.letter, characters), re.findall(gap.separator, characters)
+    assert len(letters) > 30_000
+    # Han and Hangul are many, and alike.
+    letters = [letter for index, letter in enumerate(letters) if letter < "\u4e00" or index % 97 == 0]
+    rng = random.Random(0)
+    for letter, separator in itertools.product(letters, separators):
+        left, right = rng.choice(WORDS) + letter, separator + rng.choice(letters) + rng.choice(WORDS)
+        assert words(left + right) == words(left) + words(right)
+
+
+@pytest.mark.parametrize("text", ["the cat ", "你好，", "да нет ", "12,34\n"])  # noqa: RUF001
+def test_texts_of_many_scripts_are_cut(text):
+    pieces, tokenised = counted(10_000)
+    pieces.encode(text * 50, None, False, None)
+    assert max(map(len, tokenised)) < 2 * len(text)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -125,6 +179,20 @@ def test_truncation_spares_the_tokenizers_own_tokens(side, template):
                 text, add_special_tokens=add_special_tokens, truncation=True, max_length=max_length
             )
             assert pieces.encode(text, None, add_special_tokens, max_length) == fresh.input_ids
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_from_a_named_side_equals_vllms(side):
+    tokenizer, text = build(), "<s>the cat</s> sat on<s> the 7 🙂</s>."
+    pieces = PieceTokenizer(tokenizer, Cuts.of(tokenizer), capacity=10_000)
+    for length, special in itertools.product(range(3, 30), (False, True)):
+        params = TokenizeParams(
+            99, truncate_prompt_tokens=length, truncation_side=side, add_special_tokens=special
+        )
+        fresh = params.apply_post_tokenization(
+            tokenizer, tokenize_prompt(tokenizer, {"prompt": text}, params)
+        )
+        assert pieces.encode(text, None, special, length, side) == fresh["prompt_token_ids"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -203,10 +271,10 @@ def test_only_new_pieces_are_tokenised_and_scopes_share_none():
 def test_memory_is_bounded_and_an_oversized_piece_still_works():
     pieces, tokenised = counted(500)
     for number in range(100):
-        pieces.encode(f"<s>{number}", None, False, None)
-    pieces.encode("<s>99<s>0", None, False, None)
+        pieces.encode(f"<s>{number}", "a", False, None)
+    pieces.encode("<s>99<s>0", "a", False, None)
     assert tokenised[100:] == ["<s>0"]
-    assert pieces.encode("7." * 1000, None, False, None) == build()("7." * 1000).input_ids[1:-1]
+    assert pieces.encode("7;" * 1000, "a", False, None) == build()("7;" * 1000).input_ids[1:-1]
 
 
 def test_the_word_patterns_are_the_real_ones():

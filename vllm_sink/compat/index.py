@@ -20,7 +20,11 @@ SERVER = (
     "server.usage",
     "server.reported_length",
     "server.metrics.exporter",
+    "server.limits.routes",
+    "server.limits.sequences",
     "speedups.token_reuse",
+    # After token_reuse, whose mixin overrides a method of this one.
+    "server.limits.renderer",
     "speedups.packed_ids",
     "speedups.detokenizer_text",
     "speedups.chat_stream_records",

@@ -17,11 +17,17 @@ from vllm.tokenizers.hf import ThreadSafeHFTokenizerMixin
 MAX_MARKERS = 32
 _ENCODING_HOOKS = ("__call__", "_encode_plus", "_convert_encoding", "_switch_to_input_mode")
 
-_WORD_GAP = "(?<=[a-z]) (?=[a-z])"
-_OVERLAPS_WORD_GAP = re.compile(r"\A ?[a-z]|[a-z] ?\Z|[a-z] [a-z]|\A \Z")
+# Letters and digits that NFC leaves alone: ASCII, Greek, Cyrillic, Hebrew, Arabic, Devanagari, Thai, kana,
+# Han and Hangul.
+_MANY_SCRIPTS = (
+    r"[a-zA-Z0-9\u03b1-\u03c9\u0430-\u044f\u05d0-\u05ea\u0627-\u063a\u0641-\u064a\u0915-\u0928\u092a-\u0930"
+    r"\u0e01-\u0e2e\u3041-\u3096\u30a1-\u30fa\u4e00-\u9fa5\uac00-\ud7a3]"
+)
+_SEPARATORS = r"[ \n,.\u3001\u3002\uff0c]"
 _SUFFIXES, _LEAD, _SPACES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-# Of Llama 3, Qwen 2, Qwen 3.5 and Mistral NeMo. None matches a letter and then a space, or looks behind.
+# Of Llama 3, Qwen 2, Qwen 3.5 and Mistral NeMo. None looks behind, or goes on from a letter or digit to
+# one of the separators.
 WORD_PATTERNS = (
     rf"{_SUFFIXES}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
     rf"{_SUFFIXES}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
@@ -31,9 +37,31 @@ WORD_PATTERNS = (
 
 
 @dataclass(frozen=True)
+class WordGap:
+    """A separator between two letters, both given as character classes."""
+
+    letter: str
+    separator: str
+
+    @property
+    def pattern(self) -> str:
+        return f"{self.separator}(?<={self.letter}{self.separator})(?={self.letter})"
+
+    def may_touch(self, token: str) -> bool:
+        letter, separator = self.letter, self.separator
+        ways = rf"\A{separator}?{letter}|{letter}{separator}?\Z|{letter}{separator}{letter}|\A{separator}\Z"
+        return re.search(ways, token) is not None
+
+
+# The widest first. A tokenizer that puts a space before each text can be cut at spaces only.
+_GAPS_AT_SPACES = (WordGap(_MANY_SCRIPTS, " "), WordGap("[a-z]", " "))
+_GAPS = (WordGap(_MANY_SCRIPTS, _SEPARATORS), *_GAPS_AT_SPACES)
+
+
+@dataclass(frozen=True)
 class Cuts:
     markers: tuple[str, ...]
-    between_words: bool
+    gap: WordGap | None
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self | None:
@@ -47,17 +75,21 @@ class Cuts:
         )
         if not markers or not _wraps_text_once(backend, markers[0]):
             return None
-        is_gap_free = not any(_OVERLAPS_WORD_GAP.search(token.content) for token in added)
-        return cls(markers, is_gap_free and _splits_words(backend))
+        free = (
+            gap for gap in _word_gaps(backend) if not any(gap.may_touch(token.content) for token in added)
+        )
+        return cls(markers, next(free, None))
+
+    @property
+    def between_words(self) -> bool:
+        return self.gap is not None
 
     def at_markers(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, self.markers)))
 
     def anywhere(self) -> re.Pattern[str]:
         return (
-            re.compile(f"{self.at_markers().pattern}|{_WORD_GAP}")
-            if self.between_words
-            else self.at_markers()
+            re.compile(f"{self.at_markers().pattern}|{self.gap.pattern}") if self.gap else self.at_markers()
         )
 
 
@@ -68,17 +100,24 @@ def _find_markers(added: list[AddedToken], preferred: str) -> tuple[str, ...]:
     return tuple(marker for marker in candidates[:MAX_MARKERS] if _always_splits(marker, added))
 
 
-def _splits_words(backend: Tokenizer) -> bool:
-    """Whether the pre-tokenizer ends a word at each `_WORD_GAP`, and nothing looks across one."""
+def _word_gaps(backend: Tokenizer) -> tuple[WordGap, ...]:
+    """The gaps at which the pre-tokenizer ends a word, and across which nothing looks."""
     if _settings(backend.normalizer) not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
-        return False
+        return ()
     settings = _settings(backend.pre_tokenizer) or {}
     match settings.get("pretokenizers", [settings]):
         case [{"type": "ByteLevel"} as last] | [{"type": "Digits"}, {"type": "ByteLevel"} as last]:
-            return last["use_regex"]
-        case [{"type": "Split", "behavior": "Isolated", "invert": False} as split, {"type": "ByteLevel"}]:
-            return split["pattern"].get("Regex") in WORD_PATTERNS
-    return False
+            splits_words = last["use_regex"]
+        case [
+            {"type": "Split", "behavior": "Isolated", "invert": False} as split,
+            {"type": "ByteLevel"} as last,
+        ]:
+            splits_words = split["pattern"].get("Regex") in WORD_PATTERNS
+        case _:
+            return ()
+    if not splits_words:
+        return ()
+    return _GAPS_AT_SPACES if last["add_prefix_space"] else _GAPS
 
 
 def _settings(stage: Any) -> dict[str, Any] | None:

@@ -1,10 +1,9 @@
-"""Reuse the tokenisation of a chat's earlier turns, and keep long texts off the threads of short ones."""
+"""Tokenise texts in pieces, and reuse those of a chat's earlier turns."""
 
-import asyncio
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,65 +11,32 @@ from vllm.inputs import TokensPrompt
 from vllm.renderers.hf import BaseHfRenderer
 
 from vllm_sink.compat.patch import Patch
-from vllm_sink.policy import SinkPolicy
 from vllm_sink.speedups.piece_tokenizer import PieceTokenizer
 from vllm_sink.speedups.text_cuts import Cuts
 
 # Low enough that a system prompt, which is tokenised once more to find its pin, is remembered.
 MIN_REUSED_CHARS = 256
-# Tokenising this much from nothing takes about a fifth of a second.
-MIN_OWN_THREAD_CHARS = 2**18
 MIN_REMEMBERED_TOKENS = 2**24
 
 # The cache salt of the request being rendered, in a tuple. None where nobody has said whose text it is.
 _salt: ContextVar[tuple[object] | None] = ContextVar("salt", default=None)
 
 
-class LongPrompts:
-    def __init__(self, renderer: Any, policy: SinkPolicy) -> None:
-        cuts = Cuts.of(renderer.tokenizer)
-        capacity = max(MIN_REMEMBERED_TOKENS, 2 * policy.stream_limit)
-        self._pieces = PieceTokenizer(renderer.tokenizer, cuts, capacity) if cuts else None
-        self._renderer = renderer
-        self._threads = ThreadPoolExecutor(renderer.model_config.renderer_num_workers, "long_prompts")
-        renderer._resources.callback(self._threads.shutdown, wait=False)
-
-    def tokenize_async(self, prompt: Any, params: Any) -> asyncio.Future[Any]:
-        renderer = self._renderer
-        threads = self._threads if len(prompt["prompt"]) >= MIN_OWN_THREAD_CHARS else renderer._executor
-        context = copy_context()
-        return asyncio.get_running_loop().run_in_executor(
-            threads, lambda: context.run(renderer._tokenize_text_prompt, prompt, params)
-        )
-
-    def reused_ids(self, prompt: Any, params: Any) -> list[int] | None:
-        """The ids of a text prompt, or None where vLLM must tokenise it."""
-        text, salt = prompt["prompt"], _salt.get()
-        if (
-            self._pieces is None
-            or salt is None
-            or len(text) < MIN_REUSED_CHARS
-            or _needs_more_than_ids(params)
-        ):
-            return None
-        max_length = params.get_encode_kwargs().get("max_length")
-        if max_length is not None and max_length <= self._pieces.num_special_tokens:
-            return None
-        # Offline prompts carry their own salt, which may be any object.
-        scope = repr((*salt, prompt.get("cache_salt")))
-        return self._pieces.encode(text, scope, params.add_special_tokens, max_length)
+def _needs_more_than_ids(prompt: Any, params: Any) -> bool:
+    """Whether vLLM wants each token's offsets, or to truncate in a way that depends on more than the ids."""
+    has_media = prompt.get("multi_modal_data") or prompt.get("multi_modal_uuids")
+    is_special = params.needs_detokenization or (has_media and params.truncation_side is not None)
+    return params.return_token_offsets or (params.truncate_prompt_tokens is not None and bool(is_special))
 
 
-def _needs_more_than_ids(params: Any) -> bool:
-    """Whether vLLM wants each token's offsets, or to know which tokens the tokenizer added."""
-    is_sliced_later = params.truncation_side is not None and params.add_special_tokens
-    wants_mask = params.truncate_prompt_tokens is not None and (
-        params.needs_detokenization or is_sliced_later
-    )
-    return wants_mask or params.return_token_offsets
+def _max_length(params: Any) -> int | None:
+    """vLLM truncates by itself where a request names the side, and would have all of the text tokenised."""
+    return replace(params, truncation_side=None).get_encode_kwargs()["max_length"]
 
 
 class ReusingRenderer(BaseHfRenderer):
+    """Stands before `LimitedRenderer` among a renderer's bases, and keeps its limits piece by piece."""
+
     def render_chat(self, *args: Any, **kwargs: Any) -> Any:
         with self._reusing_tokens(**kwargs):
             return super().render_chat(*args, **kwargs)
@@ -87,26 +53,45 @@ class ReusingRenderer(BaseHfRenderer):
         with self._reusing_tokens(**kwargs):
             return await super().render_cmpl_async(*args, **kwargs)
 
+    def tokenizes_in_pieces(self, prompt: Any, params: Any) -> bool:
+        if (
+            self._pieces is None
+            or len(prompt["prompt"]) < MIN_REUSED_CHARS
+            or _needs_more_than_ids(prompt, params)
+        ):
+            return False
+        max_length = _max_length(params)
+        return max_length is None or max_length > self._pieces.num_special_tokens
+
     def _tokenize_prompt(self, prompt: Any, params: Any) -> Any:
-        ids = self._long_prompts.reused_ids(prompt, params)
-        return (
-            super()._tokenize_prompt(prompt, params)
-            if ids is None
-            else TokensPrompt(prompt_token_ids=ids, **prompt)
+        if not self.tokenizes_in_pieces(prompt, params):
+            return super()._tokenize_prompt(prompt, params)
+        pieces, salt = self._pieces, _salt.get()
+        assert pieces is not None
+        limits = self.text_limits(pieces.cuts_between_words)
+        ids = pieces.encode(
+            prompt["prompt"],
+            # Offline prompts carry their own salt, which may be any object.
+            None if salt is None else repr((*salt, prompt.get("cache_salt"))),
+            params.add_special_tokens,
+            _max_length(params),
+            # Without truncation, vLLM refuses a prompt that reaches `max_length`, whatever its ids.
+            "right" if params.truncate_prompt_tokens is None else params.truncation_side,
+            run=limits.run,
+            check_length=limits.check_length if params.max_input_tokens is None else lambda _: None,
         )
+        return TokensPrompt(prompt_token_ids=ids, **prompt)
 
     @cached_property
-    def _long_prompts(self) -> LongPrompts:
+    def _pieces(self) -> PieceTokenizer | None:
         """Built on first use, when a model's own renderer has finished setting its tokenizer up."""
-        policy = SinkPolicy.of(self.config)
-        assert policy is not None
-        return LongPrompts(self, policy)
+        capacity = max(MIN_REMEMBERED_TOKENS, 2 * self.admission.policy.stream_limit)
+        return PieceTokenizer(self.tokenizer, cuts, capacity) if (cuts := Cuts.of(self.tokenizer)) else None
 
     @contextmanager
     def _reusing_tokens(
         self, prompt_extras: dict[str, Any] | None = None, skip_mm_cache: bool = False, **_: Any
     ) -> Iterator[None]:
-        self._tokenize_text_prompt_async = self._long_prompts.tokenize_async
         # Routes that only count or return tokens skip caches. Some take no salt, so they must leave no trace.
         token = _salt.set(None if skip_mm_cache else ((prompt_extras or {}).get("cache_salt"),))
         try:
@@ -119,11 +104,11 @@ RELIES_ON = (
     "vllm.renderers.base:BaseRenderer._tokenize_text_prompt",
     "vllm.renderers.hf:tokenize_prompt",
     "vllm.renderers.params:TokenizeParams.get_encode_kwargs",
+    "vllm.renderers.params:TokenizeParams._truncation_indices",
 )
 PATCH = Patch(
-    reason="vLLM tokenises the whole chat on every turn, in a small pool of threads that all requests share.",
+    reason="vLLM tokenises the whole chat on every turn, in one call.",
     retire_when="The renderer has a tokenisation cache.",
     is_required=False,
     renderer=ReusingRenderer,
-    changes=("vllm.renderers.base:BaseRenderer.__init__",),
 )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
-Reason = Literal["pin_ceiling", "overflow", "stream_limit", "bad_argument", "unsupported"]
+Reason = Literal["pin_ceiling", "overflow", "stream_limit", "bad_argument", "unsupported", "too_large"]
 Event = Literal["evicted", "cut", "clipped"]
 
 _counters: dict[tuple[str, str], Any] = {}
