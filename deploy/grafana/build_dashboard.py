@@ -53,13 +53,13 @@ def eviction() -> list[timeseries.Panel]:
         graph(
             "Evicted tokens",
             "suffix: tokens/s",
-            "Tokens that leave the window. The model has forgotten them.",
+            "Tokens that leave the window, counted once for a chat. The model has forgotten them.",
             {"{{model_name}}": rate("vllm_sink_evicted_tokens_total", by="model_name")},
         ),
         graph(
             "Evicted blocks",
             "suffix: blocks/s",
-            "KV blocks that leave a window and return to the pool.",
+            "Whole KV blocks of evicted tokens.",
             {"{{model_name}}": rate("vllm_sink_evicted_blocks_total", by="model_name")},
         ),
         graph(

@@ -65,7 +65,7 @@ def test_a_cold_stream_is_counted_exactly(server, prompt, output, pin):
     added = idle_totals(server) - before
     expected = {
         "evicted_blocks_total": evicted_blocks(prompt + output, pin),
-        "evicted_tokens_total": evicted_blocks(prompt + output, pin) * BLOCK,
+        "evicted_tokens_total": max(prompt + output - pin - WINDOW, 0),
         "computed_prompt_tokens_total": prompt,
         "skipped_prompt_tokens_total": 0,
         "stream_length_tokens_count": 1,
@@ -74,6 +74,21 @@ def test_a_cold_stream_is_counted_exactly(server, prompt, output, pin):
         "pin_size_tokens_sum": pin,
     }
     assert {name: added[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(("max_tokens", "n"), [(1, 1), (4, 2)])
+def test_a_chat_is_counted_as_its_last_turn_reports(server, max_tokens, n):
+    """Random bytes come back as other tokens, so most replies are not found in the prefix cache."""
+    before, messages = idle_totals(server), []
+    options = {"max_tokens": max_tokens, "n": n, "seed": 0, "ignore_eos": True}
+    for turn in range(25):
+        messages.append({"role": "user", "content": f"Turn {turn} of {n}."})
+        reply = server.post("/v1/chat/completions", messages=messages, **options).raise_for_status().json()
+        messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
+    usage, added = reply["usage"], idle_totals(server) - before
+    assert added["evicted_tokens_total"] == usage["kv_evicted_tokens"] > 10 * WINDOW
+    length = usage["prompt_tokens"] + max_tokens
+    assert added["evicted_blocks_total"] == evicted_blocks(length, usage["kv_pinned_tokens"])
 
 
 def test_each_prompt_token_is_computed_skipped_or_cached(server):
@@ -97,11 +112,14 @@ def test_gauges_follow_a_stream_and_return_to_rest(server):
     def evicting():
         now = totals(server)
         evicted = now["evicted_blocks_total"] - before["evicted_blocks_total"]
-        return evicted > 2 and now["saved_bytes"] == evicted * BLOCK_BYTES and now
+        return evicted > 2 and now
 
     with endless_stream(server.http):
         during = eventually(evicting, seconds=120)
     assert (during["pinned_blocks"], during["evicting_streams"]) == (1, 1)
+    # The counter is brought up to date once in a block's worth of steps.
+    evicted = during["evicted_blocks_total"] - before["evicted_blocks_total"]
+    assert during["saved_bytes"] / BLOCK_BYTES - evicted in (-1, 0, 1)
     assert during["window_blocks"] in (4, 5, 6)
     assert during["pinned_blocks"] + during["window_blocks"] + during["free_blocks"] == POOL - 1
 
@@ -117,6 +135,7 @@ def test_a_preempted_stream_is_computed_again_but_finishes_once(server):
     added = idle_totals(server) - before
     assert added["vllm:num_preemptions_total"] > 0
     assert added["computed_prompt_tokens_total"] > 8 * 8
+    assert added["evicted_tokens_total"] == 8 * (88 - SINKS - WINDOW)
     assert (added["stream_length_tokens_count"], added["stream_length_tokens_sum"]) == (8, 8 * 88)
 
 
@@ -143,6 +162,8 @@ def test_labels_are_the_settings_and_nothing_of_a_request(server):
     assert info.labels.items() >= {"window": "64", "sink_tokens": "16", "max_sink_tokens": "64"}.items()
     labels = {label for sample in ours if sample is not info for label in sample.labels}
     assert labels == {"model_name", "engine", "le", "reason"}
+    events = {f"{PREFIX}{event}_requests_total" for event in ("evicted_context", "cut", "clipped")}
+    assert events <= {sample.name for sample in ours}
 
 
 def log_and_read(llm):

@@ -4,7 +4,7 @@ import pytest
 from ops.chart import container_of, launch_of, pod_templates, render
 from ops.local_ray import local_ray, ray_actors
 from ops.programs import eventually, get, program, running
-from ops.workload import BLOCK, SINKS, WINDOW, evicted_blocks
+from ops.workload import BLOCK, SINKS, WINDOW
 from support.exactness import assert_exact
 from support.server import MODEL_NAME, Server
 from support.tiny import random_tokens, tiny_model
@@ -37,7 +37,7 @@ def test_two_ray_workers_match_the_oracle_and_evict(server):
     assert_exact(
         tiny_model(), server.complete(random_tokens(250), max_tokens=30, prompt_logprobs=0), SINKS, WINDOW
     )
-    assert server.metric("vllm_sink_evicted_tokens_total") == evicted_blocks(280) * BLOCK
+    assert server.metric("vllm_sink_evicted_tokens_total") == 280 - SINKS - WINDOW
 
 
 def test_a_request_s_pin_and_the_horizon_reach_both_workers(server):

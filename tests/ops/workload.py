@@ -13,8 +13,8 @@ FLAGS = ["--kv-policy", "sink", "--kv-window", WINDOW, *ENGINE_FLAGS]
 
 
 def evicted_blocks(length, pin=SINKS):
-    """Blocks of a cold stream in which the last token fed to the model sees nothing."""
-    last = length - 2
+    """Blocks in which a stream's last token sees nothing."""
+    last = length - 1
     seen = {token // BLOCK for token in range(last + 1) if token < pin or token > last - WINDOW}
     return last // BLOCK + 1 - len(seen)
 

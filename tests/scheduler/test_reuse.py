@@ -113,7 +113,7 @@ def test_a_waiting_request_is_not_looked_up_on_every_step(monkeypatch):
     simulation.finish(waiting, max_steps=20)
 
 
-def test_blocks_held_stay_flat_and_evictions_are_counted():
+def test_blocks_held_stay_flat():
     simulation = simulate()
     request = simulation.add(random_tokens(10), max_tokens=120 * WINDOW)
     held = set()
@@ -122,8 +122,6 @@ def test_blocks_held_stay_flat_and_evictions_are_counted():
         held.add(399 - simulation.pool.get_num_free_blocks())
     assert max(held) <= (SINKS + WINDOW) // BLOCK + 1
     assert simulation.pool.get_num_free_blocks() == 399
-    evicted_tokens = simulation.scheduler.take_sink_stats().evicted_tokens
-    assert 0 <= request.num_tokens - SINKS - WINDOW - evicted_tokens <= BLOCK + 2
 
 
 @pytest.mark.parametrize("local_window", [None, 24])

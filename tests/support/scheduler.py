@@ -150,7 +150,10 @@ class Simulation:
             _kv_cache_config(windows, sink_tokens, num_blocks, block_size),
             StructuredOutputManager(config),
             block_size,
+            collect_stats=True,
         )
+        # vLLM would take the counters after each step; the tests take them when they want them.
+        self.scheduler.make_stats = lambda *args, **kwargs: None
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
         self.worker = LabelWorker(windows, sink_tokens, block_size)

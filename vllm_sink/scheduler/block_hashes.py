@@ -47,6 +47,12 @@ class PinnedHashes(list[bytes]):
     def __iter__(self) -> Iterator[bytes]:
         return map(self.__getitem__, range(len(self)))
 
+    def unmarked(self, index: int) -> bytes:
+        return list.__getitem__(self, index)
+
+    def unmarked_from_last(self) -> Iterator[bytes]:
+        return list.__reversed__(self)
+
     def _continue_chain(self, request: Request) -> list[bytes]:
         """Chain from the unmarked hash, so that a reply hashes as it will in the next turn's prompt."""
         if len(request._all_token_ids) // self._tokens_per_hash <= len(self):

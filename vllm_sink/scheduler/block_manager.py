@@ -105,8 +105,6 @@ class SinkManager(SlidingWindowManager):
         self.num_absent_blocks = 0
         """Blocks that the live streams would hold under full attention, and do not."""
         self.num_evicting_streams = 0
-        self.num_evicted_blocks = 0
-        """Since the scheduler last reported it."""
 
     def open_stream(self, request: Request) -> None:
         """Called before each admission, because vLLM passes most methods only the request's id."""
@@ -171,7 +169,6 @@ class SinkManager(SlidingWindowManager):
         first_reachable = (processed_computed_tokens - self.num_retained_tokens) // self.block_size
         # A request that is still being admitted has no blocks yet.
         if first_reachable > stream.first_live and self.req_to_blocks.get(request_id):
-            self.num_evicted_blocks += first_reachable - stream.first_live
             self._recycle(stream, first_reachable)
 
     def jump(self, request_id: str, target_token: int, first_exact_output: int) -> None:

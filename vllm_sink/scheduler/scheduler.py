@@ -15,6 +15,7 @@ from vllm_sink.policy import PIN_ARG, SinkPolicy
 from vllm_sink.scheduler.block_hashes import PinnedHashes
 from vllm_sink.scheduler.block_manager import SinkManager, is_pinning
 from vllm_sink.scheduler.capacity import Capacity, block_bytes, granted_pin
+from vllm_sink.scheduler.evictions import EvictionCounter
 from vllm_sink.scheduler.groups import check_kv_cache_groups
 from vllm_sink.scheduler.horizon import Horizon, Jump
 from vllm_sink.scheduler.stats import SinkStats, attach
@@ -24,6 +25,8 @@ logger = init_logger("vllm.sink")
 
 # A stalled request may also come to fit by sharing blocks that others compute meanwhile.
 STALL_RETRY_STEPS = 256
+# Counting every running stream's evictions in every step would slow scheduling down.
+EVICTION_COUNT_STEPS = 16
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class SinkScheduler(Scheduler):
         self._last_looked_up: Request | None = None
         self._stall: _Stall | None = None
         self._stats = SinkStats()
+        block_sizes = [manager.block_size for manager in self._pinning]
+        self._evictions = EvictionCounter(policy, self.hash_block_size, block_sizes)
 
     def _announce_capacity(self) -> None:
         capacity = Capacity.of(self.vllm_config, self.kv_cache_config, self.sink_policy)
@@ -129,6 +134,8 @@ class SinkScheduler(Scheduler):
             self._resend_jumped_requests(scheduler_output)
         if self._inflight_prefills or scheduler_output.scheduled_new_reqs:
             self._count_prefill(scheduler_output)
+        if self.collect_stats:
+            self._count_evictions(scheduler_output)
         super()._update_after_schedule(scheduler_output)
         if self._departing:
             self._jump_requests()
@@ -172,6 +179,7 @@ class SinkScheduler(Scheduler):
         self._unknown_to_worker.discard(request)
         if self._stall is not None and self._stall.request is request:
             self._stall = None
+        self._evictions.count(request, self._stats)
         if request.is_finished() and self.collect_stats:
             self._stats.finished_stream_lengths.append(request.num_tokens)
             self._stats.finished_pin_sizes.append(min(request.block_hashes.pinned_tokens, request.num_tokens))
@@ -183,6 +191,13 @@ class SinkScheduler(Scheduler):
         scheduled = scheduler_output.num_scheduled_tokens
         self._stats.computed_prompt_tokens += sum(scheduled.get(request_id, 0) for request_id in request_ids)
 
+    def _count_evictions(self, scheduler_output: SchedulerOutput) -> None:
+        for new in scheduler_output.scheduled_new_reqs:
+            self._evictions.admit(self.requests[new.req_id])
+        if self.current_step % EVICTION_COUNT_STEPS == 0:
+            for request in self.running:
+                self._evictions.count(request, self._stats)
+
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **kwargs)
         if stats is not None:
@@ -192,13 +207,9 @@ class SinkScheduler(Scheduler):
     def take_sink_stats(self) -> SinkStats:
         stats, self._stats = self._stats, SinkStats()
         # Every pinning group evicts the same tokens.
-        first = self._pinning[0]
-        stats.evicted_tokens = first.num_evicted_blocks * first.block_size
-        stats.evicting_streams = first.num_evicting_streams
+        stats.evicting_streams = self._pinning[0].num_evicting_streams
         stats.free_blocks = self._pool.get_num_free_blocks()
         for manager in self._pinning:
-            stats.evicted_blocks += manager.num_evicted_blocks
-            manager.num_evicted_blocks = 0
             stats.pinned_blocks += len(manager.pin_counts)
             stats.window_blocks += manager.num_held_blocks - len(manager.pin_counts)
             stats.saved_bytes += manager.num_absent_blocks * self._block_bytes

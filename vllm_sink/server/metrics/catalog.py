@@ -4,8 +4,8 @@
 PREFIX = "vllm_sink_"
 
 COUNTERS = {
-    "evicted_blocks": "KV blocks that left a stream's window and went back to the pool.",
-    "evicted_tokens": "Tokens in the evicted blocks; not those that a prefix hit or the horizon passed over.",
+    "evicted_blocks": "Whole KV blocks of evicted tokens.",
+    "evicted_tokens": "Tokens that left the model's view, counted once for all the turns of a chat.",
     "computed_prompt_tokens": "Tokens run through the model at admission or again after a preemption.",
     "skipped_prompt_tokens": "Prompt tokens that the horizon jumped over.",
 }
