@@ -7,6 +7,8 @@ from typing import Any, Self
 SETTINGS_KEY = "kv_policy"
 RESOLVED_KEY = "kv_policy_resolved"
 PIN_ARG = "kv_sink_tokens"
+# The scheduler sets this beside the pin, because vLLM does not send `cache_salt` to the workers.
+SALTED_ARG = "kv_is_salted"
 
 POLICY_NAMES = ("full", "sink")
 PIN_MODES = ("auto", "none", "system", "task")

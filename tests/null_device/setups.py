@@ -33,6 +33,7 @@ SETUPS = {
     "h100-qwen3.5": Setup("h100", "qwen3.5-yarn", FLASH, ("--language-model-only",)),
     "h100-gpt-oss": Setup("h100", "gpt-oss", FLASH),
     "h100-draft": Setup("h100", "qwen3", FLASH, speculation("draft_model", "qwen3-draft")),
+    "h100-suffix": Setup("h100", "llama-1b", FLASH, speculation("suffix")),
     "h100-fp8": Setup("h100", "qwen3", FLASH, FP8),
     "b200-qwen3": Setup("b200", "qwen3", FLASH, stock_flags=LARGE_BLOCKS),
     "b200-ngram": Setup("b200", "llama-1b", FLASH, speculation("ngram"), stock_flags=LARGE_BLOCKS),

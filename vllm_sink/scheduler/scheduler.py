@@ -11,7 +11,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.request import Request, RequestStatus, StreamingUpdate
 
-from vllm_sink.policy import PIN_ARG, SinkPolicy
+from vllm_sink.policy import PIN_ARG, SALTED_ARG, SinkPolicy
 from vllm_sink.scheduler.block_hashes import PinnedHashes
 from vllm_sink.scheduler.block_manager import SinkManager, is_pinning
 from vllm_sink.scheduler.capacity import Capacity, block_bytes, granted_pin
@@ -39,6 +39,8 @@ class _Stall:
 
 
 class SinkScheduler(Scheduler):
+    dynamic_sd_lookup: list[int] | None
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         policy = SinkPolicy.of(self.vllm_config)
@@ -51,6 +53,8 @@ class SinkScheduler(Scheduler):
         self._pinning = [manager for manager in managers if is_pinning(groups[manager.kv_cache_group_id])]
         self._pool = self.kv_cache_manager.block_pool
         self._announce_capacity()
+        if self.num_spec_tokens:
+            self._stop_padding_prompts()
 
         alignment = math.lcm(self.block_size, self.prefill_chunk_alignment)
         # Auxiliary outputs, such as routed experts, are asked of every token.
@@ -72,24 +76,35 @@ class SinkScheduler(Scheduler):
         self._block_bytes = block_bytes(self.kv_cache_config)
         logger.info("%s", capacity.describe(self.vllm_config, self.sink_policy))
 
+    def _stop_padding_prompts(self) -> None:
+        """vLLM pads a prompt that has one token left to compute with empty drafts, to keep a batch uniform.
+
+        The worker then returns prompt logprobs for those positions too, with the tokens that an earlier
+        request left in its table. vLLM does not pad if the number of drafts is looked up by batch size.
+        """
+        if self.dynamic_sd_lookup is None:
+            self.dynamic_sd_lookup = [self.num_spec_tokens] * (self.scheduler_config.max_num_seqs + 1)
+
     def add_request(self, request: Request) -> None:
         if request.request_id not in self.requests:
             asked = self.sink_policy.pinned_tokens(request.sampling_params.extra_args)
             pin = granted_pin(self.vllm_config, asked)
             PinnedHashes.attach(request, pin, self.sink_policy, self.hash_block_size)
-            self._tell_worker_the_pin(request)
+            self._tell_worker(request)
         super().add_request(request)
 
     def _update_request_as_session(self, session: Request, update: StreamingUpdate) -> bool:
         """An update replaces the sampling parameters, but the first chunk fixed the pin."""
         is_updated = super()._update_request_as_session(session, update)
-        self._tell_worker_the_pin(session)
+        self._tell_worker(session)
         return is_updated
 
-    def _tell_worker_the_pin(self, request: Request) -> None:
+    def _tell_worker(self, request: Request) -> None:
         params, pin = request.sampling_params, request.block_hashes.pinned_tokens
         if self.sink_policy.pinned_tokens(params.extra_args) != pin:
             params.extra_args = {**(params.extra_args or {}), PIN_ARG: pin}
+        if request.cache_salt:
+            params.extra_args = {**(params.extra_args or {}), SALTED_ARG: True}
 
     def _get_local_prefix_cache_hit(self, request: Request, *args: Any) -> Any:
         for manager in self._windowed:
@@ -132,6 +147,9 @@ class SinkScheduler(Scheduler):
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         if self._unknown_to_worker:
             self._resend_jumped_requests(scheduler_output)
+        for new in scheduler_output.scheduled_new_reqs:
+            # A streaming session may hold drafts for its previous turn. They would pad this one's last chunk.
+            self.requests[new.req_id].spec_token_ids = []
         if self._inflight_prefills or scheduler_output.scheduled_new_reqs:
             self._count_prefill(scheduler_output)
         if self.collect_stats:
@@ -220,7 +238,7 @@ class AsyncSinkScheduler(SinkScheduler, AsyncScheduler):
     pass
 
 
-# The order in which these call the methods above, and what a new request's data holds.
+# When these call the methods above and pad a prompt, and what a new request's data holds.
 RELIES_ON = (
     "vllm.v1.core.sched.scheduler:Scheduler.schedule",
     "vllm.v1.core.sched.output:NewRequestData.from_request",

@@ -10,13 +10,10 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_sink.compat.check import check_vllm
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
-from vllm_sink.policy import MAX_GRID_HEIGHT, PolicyError, SinkPolicy
+from vllm_sink.policy import PolicyError, SinkPolicy
+from vllm_sink.startup.speculation import find_speculation_conflicts
 
 VERSION_KEY = "kv_policy_plugin_version"
-SPECULATIVE_METHODS = ("ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp")
-# These launch one CUDA block for every 256 tokens of the stream limit, along the grid's height.
-SCANNING_METHODS = ("ngram", "ngram_gpu", "suffix")
-MAX_SCANNED_TOKENS = MAX_GRID_HEIGHT * 256
 ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
@@ -93,15 +90,5 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
             f"a cache of {policy.cache} tokens, as all layers of this model see only {cache.sliding_window}",
             f"Set --kv-window to at most {cache.sliding_window - policy.sink_tokens}",
         )
-    if (speculation := config.speculative_config) is None:
-        return
-    if speculation.method not in SPECULATIVE_METHODS or speculation.parallel_drafting:
-        yield (
-            f"this form of {speculation.method} speculation, whose drafts are not causal",
-            f"Use one of {', '.join(SPECULATIVE_METHODS)}, without parallel drafting",
-        )
-    if speculation.method in SCANNING_METHODS and policy.stream_limit > MAX_SCANNED_TOKENS:
-        yield (
-            f"{speculation.method} speculation at this stream limit, which its kernels cannot scan",
-            f"Lower --kv-stream-limit to {MAX_SCANNED_TOKENS}",
-        )
+    if config.speculative_config is not None:
+        yield from find_speculation_conflicts(config.speculative_config, policy)

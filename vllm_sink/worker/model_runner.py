@@ -6,13 +6,12 @@ import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.spec_decode.ngram.speculator import NgramGPUSpeculator
 
 from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import is_pinning
 from vllm_sink.worker.block_tables import Pins, SinkBlockTables
-from vllm_sink.worker.ngram import BoundedNgramSpeculator
+from vllm_sink.worker.speculators import SINK_SPECULATORS
 from vllm_sink.worker.warm_up import AttentionWarmUp
 
 NULL_BLOCK_ID = 0
@@ -25,8 +24,8 @@ class SinkModelRunner(GPUModelRunner):
         assert policy is not None
         self.sink_policy = policy
         self.pins = Pins(self.max_num_reqs, self.max_num_tokens, device)
-        if type(self.speculator) is NgramGPUSpeculator:
-            self.speculator.__class__ = BoundedNgramSpeculator
+        if speculator_class := SINK_SPECULATORS.get(type(self.speculator)):
+            self.speculator.__class__ = speculator_class
 
     def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
         super().initialize_kv_cache(*args, **kwargs)
@@ -71,11 +70,12 @@ class SinkModelRunner(GPUModelRunner):
 
 
 PATCH = Patch(
-    reason="The runner builds its block tables and its n-gram speculator from fixed classes.",
+    reason="The runner builds its block tables and its speculator from fixed classes.",
     retire_when="A subclass can choose those classes.",
     is_required=True,
     changes=(
         "vllm.v1.worker.gpu.block_table:BlockTables.__init__",
         "vllm.v1.worker.gpu.spec_decode.ngram.speculator:NgramGPUSpeculator.__init__",
+        "vllm.v1.worker.gpu.spec_decode.suffix.speculator:SuffixSpeculator.__init__",
     ),
 )

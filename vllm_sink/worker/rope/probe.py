@@ -42,11 +42,22 @@ class Probe:
     @torch.inference_mode()
     def run(self, positions: torch.Tensor) -> dict[str, list[torch.Tensor]]:
         """Each layer's query, and its key and value if it has its own, as `[positions, heads, channels]`."""
+        num_layers = sum(isinstance(module, Attention) for module in self.model.modules())
         with self._instrumented():
-            for chunk in positions.split(self.vllm_config.scheduler_config.max_num_batched_tokens):
-                with set_forward_context(None, self.vllm_config, skip_compiled=True):
-                    self.model(**self._inputs(chunk.to(self.device)))
+            for choice in self._module_choices():
+                for chunk in positions.split(self.vllm_config.scheduler_config.max_num_batched_tokens):
+                    with set_forward_context(None, self.vllm_config, skip_compiled=True):
+                        self.model(**self._inputs(chunk.to(self.device)), **choice)
+                if len(self.seen) == num_layers:
+                    break
         return {name: list(map(torch.cat, zip(*calls, strict=True))) for name, calls in self.seen.items()}
+
+    def _module_choices(self) -> list[dict[str, int]]:
+        """An MTP draft may have a module for each drafted token, and a call runs only one."""
+        speculation = self.vllm_config.speculative_config
+        if self.model_config is self.vllm_config.model_config or speculation.method != "mtp":
+            return [{}]
+        return [{}, *({"spec_step_idx": index} for index in range(1, speculation.num_mtp_modules()))]
 
     def _inputs(self, positions: torch.Tensor) -> dict[str, Any]:
         config, num_tokens = self.model_config, len(positions)
@@ -89,7 +100,8 @@ class Probe:
         if isinstance(hidden_states, torch.Tensor):
             rows = hidden_states.flatten(end_dim=-2).float()
             is_embedding = not self.seen and not self.model_config.is_hybrid
-            if is_embedding and (rows - rows[0]).norm() > 0.01 * rows.norm():
+            # Not the first row: an MTP draft blanks its embedding at position 0.
+            if is_embedding and (rows[1:] - rows[-1]).norm() > 0.01 * rows.norm():
                 raise UnsupportedRope("it adds absolute positions to its embeddings")
             row = torch.randn(rows.shape[-1], generator=torch.Generator().manual_seed(0), device="cpu")
             call.arguments["hidden_states"] = torch.empty_like(hidden_states).copy_(row)
