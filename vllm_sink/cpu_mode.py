@@ -4,6 +4,7 @@ import os
 
 CPU_MODE_VARIABLE = "VLLM_SINK_CPU"
 SHARE_NUMA_VARIABLE = "VLLM_CPU_SIM_MULTI_NUMA"
+START_METHOD_VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 def is_cpu_mode() -> bool:
@@ -20,3 +21,5 @@ def prepare() -> None:
     # Its presence lets workers outnumber NUMA nodes; any other value would insist on binding their threads.
     os.environ.setdefault(SHARE_NUMA_VARIABLE, "0")
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    # `vllm serve` spawns for the sake of CUDA, and each process then imports vLLM anew.
+    os.environ.setdefault(START_METHOD_VARIABLE, "fork")

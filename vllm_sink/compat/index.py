@@ -34,7 +34,7 @@ SERVER = (
 )
 
 # In CPU mode, with or without the policy: as the arguments are built, and as a worker starts.
-CPU_ARGUMENTS = ("cpu.batch_defaults", "cpu.users_backend")
+CPU_ARGUMENTS = ("cpu.batch_defaults", "cpu.users_backend", "cpu.model_inspection")
 CPU_WORKER = (
     "cpu.operators",
     "cpu.linear",

@@ -8,13 +8,12 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 
 from vllm_sink.compat import index
-from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE
+from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, SHARE_NUMA_VARIABLE, START_METHOD_VARIABLE
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 DEFAULT_KV_CACHE_BYTES = 2 * 2**30
-START_METHOD_VARIABLE = "VLLM_WORKER_MULTIPROC_METHOD"
 
 
 def is_compiled() -> bool:
@@ -86,7 +85,7 @@ class TorchCpuPlatform(CpuPlatform):
         async_scheduling = vllm_config.scheduler_config.async_scheduling
         # On Arm it would turn on activations that need the missing kernels.
         custom_ops = list(vllm_config.compilation_config.custom_ops)
-        start_method = os.getenv(START_METHOD_VARIABLE, "fork")
+        start_method = os.environ[START_METHOD_VARIABLE]
         super().check_and_update_config(vllm_config)
         vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.scheduler_config.async_scheduling = async_scheduling

@@ -1,7 +1,10 @@
 """The workers of CPU mode, without and with the policy."""
 
+import os
 from typing import Any, ClassVar
 
+import torch
+from vllm.utils.torch_utils import startup_omp_num_threads
 from vllm.v1.worker import cpu_worker
 from vllm.v1.worker.cpu.model_runner import CPUModelRunner
 
@@ -20,6 +23,13 @@ class TorchCpuWorker(cpu_worker.CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         install(index.CPU_WORKER)
         super().__init__(*args, **kwargs)
+        if "OMP_NUM_THREADS" not in os.environ:
+            # PyTorch would count the host's cores, whatever the container's quota and the other workers.
+            parallel = self.parallel_config
+            share = startup_omp_num_threads(
+                parallel.local_world_size * max(1, parallel.data_parallel_size_local)
+            )
+            torch.set_num_threads(min(share, torch.get_num_threads()))
 
 
 class SinkCpuModelRunner(SinkModelRunner, CPUModelRunner):
