@@ -1,10 +1,11 @@
 """Oversized requests on each route of a real server with the default stream limit."""
 
 import json
+from functools import partial
 
 import pytest
 from support.server import serve
-from support.tiny import random_tokens, tiny_model
+from support.tiny import byte_tokenizer, random_tokens, tiny_model
 
 from vllm_sink.server.limits.sizes import MIB
 
@@ -86,7 +87,7 @@ def test_a_prompt_of_endless_digits(server, refusal, truncation):
 
 LONG = random_tokens(40_000)
 GENERATE = "/inference/v1/generate"
-TOTAL, LOGPROBS = "33554432 tokens in all", "2097152 prompt logprobs"
+TOTAL, LOGPROBS = "33554432 tokens in all", "1048576 prompt logprobs"
 OVERSIZED = {
     "n": ("/v1/completions", {"prompt": LONG, "n": 1024}, TOTAL),
     "n, streamed": ("/v1/completions", {"prompt": LONG, "n": 1024, "stream": True}, TOTAL),
@@ -103,9 +104,9 @@ OVERSIZED = {
         TOTAL,
     ),
     "sequences": ("/v1/completions", {"prompt": ["Hi"] * 65, "n": 1024}, "65536 sequences"),
-    "echo": ("/v1/completions", {"prompt": LONG * 3, "echo": True, "logprobs": 20}, LOGPROBS),
-    "logprobs of each prompt": ("/v1/completions", {"prompt": [LONG] * 3, "prompt_logprobs": 20}, LOGPROBS),
-    "logprobs of each copy": ("/v1/completions", {"prompt": LONG, "n": 3, "prompt_logprobs": 20}, LOGPROBS),
+    "echo": ("/v1/completions", {"prompt": LONG * 2, "echo": True, "logprobs": 20}, LOGPROBS),
+    "logprobs of each prompt": ("/v1/completions", {"prompt": [LONG] * 2, "prompt_logprobs": 20}, LOGPROBS),
+    "logprobs of each copy": ("/v1/completions", {"prompt": LONG, "n": 2, "prompt_logprobs": 20}, LOGPROBS),
     "all logprobs": ("/v1/completions", {"prompt": LONG, "prompt_logprobs": -1}, LOGPROBS),
     "logprobs of tokens": (
         GENERATE,
@@ -115,7 +116,7 @@ OVERSIZED = {
     "output logprobs": (
         "/v1/completions",
         {"prompt": "Hi", "logprobs": 20, "min_tokens": 10**5, "max_tokens": 10**5},
-        "99864 output tokens",
+        "49932 output tokens",
     ),
     "bad words": ("/v1/completions", {"prompt": "Hi", "bad_words": ["a" * 2**16, "b"]}, "65536 characters"),
     "stop": (GENERATE, {"token_ids": [7], "sampling_params": {"stop": "a" * 2**17}}, "65536 characters"),
@@ -125,8 +126,9 @@ OVERSIZED = {
     "scoring": (
         "/generative_scoring",
         {"query": LONG, "items": [[7]] * 1024, "label_token_ids": [7]},
-        "33554432 for the product",
+        TOTAL,
     ),
+    "questions": ("/v1/decisions", {"input": "a" * MIB, "questions": [{}] * 33}, "33554432 in all"),
 }
 
 
@@ -138,9 +140,23 @@ def test_an_oversized_request_names_its_limit_and_reaches_no_engine(server, refu
 
 
 def test_a_route_that_tokenises_by_itself_has_the_limit_of_a_whole_text(server, refusal):
-    body = {"query": "Hi", "items": ["the cat " * MIB], "label_token_ids": [7]}
-    message = refusal(lambda: server.post("/generative_scoring", **body), reason="stream_limit")
+    body = {"input": "the cat " * (MIB + 1), "questions": [{}]}
+    message = refusal(lambda: server.post("/v1/decisions", **body), reason="stream_limit")
     assert "more than 8388608 bytes of text" in message
+
+
+def test_texts_to_score_are_tokenised_under_the_limits(server, refusal):
+    def score(query, items):
+        return server.post("/generative_scoring", query=query, items=items, label_token_ids=[7, 8])
+
+    query, items, encode = "the cat " * 40, ["sat", "on the mat"], byte_tokenizer().encode
+    from_text, from_ids = score(query, items).json(), score(encode(query), list(map(encode, items))).json()
+    assert [item["score"] for item in from_text["data"]] == pytest.approx(
+        [item["score"] for item in from_ids["data"]], abs=1e-4
+    )
+    assert from_text["usage"]["prompt_tokens"] == 2 * len(query) + len("".join(items))
+    for endless in (("7" * 5 * MIB, items), (query, ["7" * 5 * MIB])):
+        assert "run of more than 4194304 bytes" in refusal(partial(score, *endless))
 
 
 def test_a_large_body_is_validated_up_to_its_first_error(server):

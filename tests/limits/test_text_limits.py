@@ -116,7 +116,7 @@ def test_so_is_a_chat_that_is_tokenised_while_it_is_rendered(dummy, renderer):
 
 @pytest.mark.parametrize(
     ("logprobs", "n", "max_tokens"),
-    [(None, 8, 10**6), (0, 8, 10**6), (1, 1, 10**6), (20, 1, 99_864), (20, 8, 12_483), (20, 1024, 4096)],
+    [(None, 8, 10**6), (0, 8, 10**6), (1, 1, 524_288), (20, 1, 49_932), (20, 8, 6241), (20, 1024, 4096)],
 )
 def test_an_answer_ends_before_its_logprobs_pass_the_limit(renderer, logprobs, n, max_tokens):
     params = SamplingParams(n=n, logprobs=logprobs, max_tokens=10**6)

@@ -22,6 +22,7 @@ SERVER = (
     "server.metrics.exporter",
     "server.limits.routes",
     "server.limits.sequences",
+    "server.limits.scoring",
     "speedups.token_reuse",
     # After token_reuse, whose mixin overrides a method of this one.
     "server.limits.renderer",

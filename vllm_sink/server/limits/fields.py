@@ -6,21 +6,19 @@ from typing import Any
 from vllm_sink.server.limits.sizes import MAX_PHRASE_CHARS, MAX_SEQUENCES, MAX_TOOLS, takes_media, utf8_size
 from vllm_sink.server.limits.text import refuse_whole_text
 
-# Of the routes that ask many things about one input, and tokenise it by themselves.
-_LIST_FIELDS = ("items", "questions")
-_CHAT_FIELDS = ("messages", "input")
 _MEDIA_KEYS = {"url", "data", "image_url", "image_embeds", "audio_embeds", "images", "audio", "videos"}
 
 
 def check_fields(renderer: Any, fields: dict[str, Any], num_bytes: int) -> None:
     _check_phrases(renderer, fields)
     _check_lists(renderer, fields)
-    lists = [name for name in _LIST_FIELDS if isinstance(fields.get(name), list | dict)]
-    for name in lists:
-        _check_repeated_input(renderer, fields, name)
-    is_chat = any(name in fields for name in _CHAT_FIELDS)
-    limit = renderer.sizes.whole_text_bytes
-    is_tokenized_whole = num_bytes > limit and (lists or (is_chat and renderer.tokenizes_while_rendering))
+    # The decision routes ask many questions about one input, and tokenise by themselves.
+    if is_decision := isinstance(fields.get("questions"), list | dict):
+        _check_questions(renderer, fields)
+    is_chat = "messages" in fields or "input" in fields
+    if num_bytes <= (limit := renderer.sizes.whole_text_bytes):
+        return
+    is_tokenized_whole = is_decision or (is_chat and renderer.tokenizes_while_rendering)
     if is_tokenized_whole and _text_bytes(renderer, fields) > limit:
         refuse_whole_text(renderer.admission, limit)
 
@@ -47,18 +45,11 @@ def _check_lists(renderer: Any, fields: dict[str, Any]) -> None:
             renderer.admission.refuse("too_large", problem, name)
 
 
-def _check_repeated_input(renderer: Any, fields: dict[str, Any], name: str) -> None:
-    query = fields.get("query")
-    shared = {key: value for key, value in fields.items() if key != name}
-    size = _text_bytes(renderer, shared) + (len(query) if isinstance(query, list) else 0)
-    entries = fields[name]
-    if len(entries) > MAX_SEQUENCES or size * len(entries) > renderer.sizes.total_tokens:
-        renderer.admission.refuse(
-            "too_large",
-            f"Each of the {len(entries)} {name} repeats an input of {size} bytes or token ids. The limits of "
-            f"this server are {MAX_SEQUENCES} {name} and {renderer.sizes.total_tokens} for the product.",
-            name,
-        )
+def _check_questions(renderer: Any, fields: dict[str, Any]) -> None:
+    count, size = len(fields["questions"]), _text_bytes(renderer, fields | {"questions": None})
+    if count * size > (limit := renderer.sizes.total_tokens):
+        problem = f"The {count} questions each repeat {size} bytes of input: more than {limit} in all"
+        renderer.admission.refuse("too_large", f"{problem}, the limit of this server.", "questions")
 
 
 def _text_bytes(renderer: Any, value: Any) -> int:

@@ -32,14 +32,18 @@ class Tally:
         # Each copy carries the sampling parameters too, which may hold a large grammar.
         params_tokens = len(pickle.dumps(params)) // _TOKEN_BYTES if self.sequences > 1 else 0
         self.tokens += copies * max(num_prompt, num_chars // _MAX_CHARS_A_TOKEN, params_tokens)
-        if self.sequences > MAX_SEQUENCES:
-            _refuse(renderer, f"{MAX_SEQUENCES} sequences (prompts x n)", "n")
-        if self.tokens > (limit := renderer.sizes.total_tokens):
-            _refuse(renderer, f"{limit} tokens in all (prompt tokens x n)", "n")
+        check_totals(renderer, self.sequences, self.tokens, "n")
         if not is_beam_search and (width := _logprobs_a_token(renderer, params.prompt_logprobs)):
             self.prompt_logprobs += copies * width * max(num_prompt - (params.prompt_logprob_start or 0), 0)
             if self.prompt_logprobs > (limit := _max_logprobs(renderer, width)):
                 _refuse(renderer, f"{limit} prompt logprobs (tokens x n x {width} each)", "prompt_logprobs")
+
+
+def check_totals(renderer: Any, num_sequences: int, num_tokens: int, parameter: str) -> None:
+    if num_sequences > MAX_SEQUENCES:
+        _refuse(renderer, f"{MAX_SEQUENCES} sequences (prompts x n)", parameter)
+    if num_tokens > (limit := renderer.sizes.total_tokens):
+        _refuse(renderer, f"{limit} tokens in all (prompt tokens x n)", parameter)
 
 
 def _refuse(renderer: Any, excess: str, parameter: str) -> None:
