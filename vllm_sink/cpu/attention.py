@@ -15,6 +15,7 @@ from vllm.v1.attention.backend import (
     MultipleOf,
 )
 
+from vllm_sink.cpu.dense_attention import attend
 from vllm_sink.cpu.precision import product_dtype
 from vllm_sink.cpu.tiles import Batch, CacheShape, Keys, Tile
 from vllm_sink.kernels.sink_layer import Sinks
@@ -135,12 +136,7 @@ class TorchPagedImpl(AttentionImpl):
         else:
             query, (key, value) = query.float(), read.view(FP8).float().chunk(2, dim=-1)
             key, value = key * layer._k_scale.view(-1, 1, 1), value * layer._v_scale.view(-1, 1, 1)
-        query = self._by_head(query, tile)
-        if self.logits_soft_cap:
-            return _capped_attention(query, key, value, keys.mask, self.scale, self.logits_soft_cap)
-        return torch._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, attn_mask=keys.mask, scale=self.scale
-        )
+        return attend(self._by_head(query, tile), key, value, keys.mask, self.scale, self.logits_soft_cap)
 
     def _by_head(self, tokens: torch.Tensor, tile: Tile) -> torch.Tensor:
         """A view as `[sequences, heads, queries, head_size]`.
@@ -175,24 +171,6 @@ def _row_layout(size: torch.Size, strides: tuple[int, ...]) -> tuple[tuple, tupl
     shape = CacheShape(block_size, block_stride // row_stride, token_stride // row_stride)
     num_rows = (num_blocks - 1) * shape.rows_a_block + (block_size - 1) * shape.rows_a_token + 1
     return (num_rows, num_heads, width), (row_stride, head_stride, channel_stride), shape
-
-
-def _capped_attention(
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    mask: torch.Tensor | None,
-    scale: float,
-    cap: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """PyTorch's fused kernel cannot cap scores."""
-    grouped = (*key.shape[:2], -1)
-    scores = (query.float() * (scale / cap)).reshape(*grouped, query.shape[-1]) @ key.float().mT
-    scores = scores.tanh_().mul_(cap).view(*query.shape[:-1], -1)
-    if mask is not None:
-        scores += mask
-    output = scores.softmax(-1).view(*grouped, key.shape[2]) @ value.float()
-    return output.view(query.shape), scores.logsumexp(-1)
 
 
 def _to_fp8_bytes(heads: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:

@@ -21,6 +21,7 @@ import numpy as np
 
 from vllm_sink.policy import PIN_ARG, SETTINGS_KEY
 from vllm_sink.tools.errors import UserError
+from vllm_sink.tools.importing import lasting_imports
 from vllm_sink.tools.loading import load_tokenizer, loading, quiet_libraries
 from vllm_sink.tools.output import progress_bars, status_console
 from vllm_sink.tools.processes import lead_group, stop_group, vllm_environment
@@ -51,8 +52,9 @@ def engine_arguments(model: str, flags: Sequence[str], policy_flags: Sequence[st
     """vLLM's `EngineArgs`, from the flags that `vllm serve` would take: the user's, then the command's."""
     quiet_libraries()
     os.environ.update(vllm_environment(), VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+    with lasting_imports():
+        from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+        from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def refuse(message: str) -> NoReturn:
         raise UserError(f"vLLM refused its flags: {message}")

@@ -8,9 +8,10 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -55,9 +56,9 @@ class Server:
 
 
 @contextmanager
-def _launch(arguments: list[str], env: Mapping[str, str]) -> Iterator[Process]:
-    """Runs on a GPU or else in CPU mode."""
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments]
+def launch_program(program: Sequence[str], arguments: list[str], env: Mapping[str, str]) -> Iterator[Process]:
+    """vLLM runs on a GPU or else in CPU mode."""
+    command = [*program, *arguments]
     with (
         tempfile.NamedTemporaryFile(prefix="vllm-sink-", suffix=".log") as log,
         running(command, log, {**vllm_environment(), **env}) as process,
@@ -65,25 +66,34 @@ def _launch(arguments: list[str], env: Mapping[str, str]) -> Iterator[Process]:
         yield Process(process.pid, lambda: process.poll() is None, Path(log.name))
 
 
-@contextmanager
+_launch_vllm = partial(launch_program, [sys.executable, "-m", "vllm_sink.tools.importing"])
+
+
 def serve(
     model: str,
     *flags: str,
     env: Mapping[str, str] | None = None,
-    launch: Launcher = _launch,
+    launch: Launcher = _launch_vllm,
     start_seconds: float = math.inf,
+) -> AbstractContextManager[Server]:
+    """Downloading a model can take any time."""
+    return serving("vllm serve", launch, ["serve", model, *flags], env or {}, start_seconds)
+
+
+@contextmanager
+def serving(
+    name: str, launch: Launcher, arguments: list[str], env: Mapping[str, str], start_seconds: float = math.inf
 ) -> Iterator[Server]:
-    """The whole process tree is gone when the block ends. Downloading a model can take any time."""
-    env = env or {}
+    """Any server with `--host`, `--port` and `/health`. Its process tree is gone when the block ends."""
     headers = {"Authorization": f"Bearer {key}"} if (key := {**os.environ, **env}.get("VLLM_API_KEY")) else {}
     with (
         reserved_port() as port,
-        launch(["serve", model, *flags, "--host", "127.0.0.1", "--port", str(port)], env) as process,
+        launch([*arguments, "--host", "127.0.0.1", "--port", str(port)], env) as process,
         httpx.Client(headers=headers, timeout=None, trust_env=False) as client,
     ):
         client.base_url = url = f"http://127.0.0.1:{port}"
         server = Server(url, client, process)
-        _wait_until_healthy(server, time.monotonic() + start_seconds)
+        _wait_until_healthy(name, server, time.monotonic() + start_seconds)
         yield server
 
 
@@ -102,7 +112,7 @@ def reserved_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def _wait_until_healthy(server: Server, deadline: float) -> None:
+def _wait_until_healthy(name: str, server: Server, deadline: float) -> None:
     while server.process.is_alive():
         with suppress(httpx.TransportError):
             if server.client.get("/health", timeout=2).is_success:
@@ -110,6 +120,6 @@ def _wait_until_healthy(server: Server, deadline: float) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError(server.log())
         time.sleep(0.2)
-    error = ServerExited(f"vllm serve did not start: {failure_in(server.log())}")
+    error = ServerExited(f"{name} did not start: {failure_in(server.log())}")
     error.add_note(server.log())
     raise error

@@ -76,6 +76,10 @@ def run_suite(args: argparse.Namespace, suite: str, groups: Sequence[str], measu
     logging.disable(logging.WARNING)
     with redirect_stdout(sys.stderr):
         setting, rows = measure(args, [group for group in groups if group in (args.rows or groups)])
+    publish(args, suite, setting, rows)
+
+
+def publish(args: argparse.Namespace, suite: str, setting: dict[str, Any], rows: list[Row]) -> None:
     setting = {"suite": suite, "hardware": hardware(), **setting}
     title = ", ".join(f"{key}: {value}" for key, value in setting.items() if value)
     with redirect_stdout(sys.stderr) if args.json else nullcontext():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from vllm_sink.tools import arguments
 from vllm_sink.tools.arguments import positive
+from vllm_sink.tools.importing import lasting_imports
 from vllm_sink.tools.loading import quiet_libraries
 from vllm_sink.tools.output import print_json
 
@@ -42,7 +43,8 @@ def run(args: argparse.Namespace) -> None:
 
     pieces = read_pieces(args.text, args.encoding)
     quiet_libraries()
-    from vllm_sink.tools.inspect import attention, report
+    with lasting_imports():
+        from vllm_sink.tools.inspect import attention, report
 
     result = attention.measure(args, pieces)
     if args.json:
