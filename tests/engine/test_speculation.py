@@ -35,7 +35,7 @@ def draft_counts(llm):
 
 
 def check_streams(engine, model, prompts=PROMPTS, poisons=True):
-    """Compares streams with the oracle, with NaN in freed blocks. Returns the share of accepted drafts."""
+    """Compares streams with the oracle, and returns the share of drafts that were accepted."""
     before = engine.call(draft_counts)
     if poisons:
         results, _, _ = engine.call(generate_with_poison, prompts, 32, False, PINS)
@@ -141,13 +141,23 @@ def test_other_ways_to_schedule_drafts(speculation, options, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "parallelism"),
+    [(drafts.eagle3, "tensor_parallel_size"), (drafts.mtp, "pipeline_parallel_size")],
+)
+def test_two_ranks(build, parallelism, tmp_path):
+    model, speculation = build(tmp_path)
+    with speculate(model, speculation, **{parallelism: 2}) as engine:
+        assert 0.05 < check_streams(engine, model, poisons=False) < 0.95
+
+
+@pytest.mark.slow
 def test_a_draft_with_yarn_does_not_shorten_streams(tmp_path):
     """An engine core in its own process validates the config again."""
     yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 128}
     model, speculation = drafts.eagle(tmp_path, rope_parameters=yarn)
     with speculate(model, speculation, env={"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as engine:
-        for pin, result in zip(PINS, engine.generate(PROMPTS, pins=PINS, max_tokens=24), strict=True):
-            assert_exact(model, result, pin, WINDOW)
+        check_streams(engine, model, poisons=False)
         # Once, to fit the cache to the draft. A second time would cut the stream limit.
         assert engine.log.count("reducing max_model_len to 256") == 1
 

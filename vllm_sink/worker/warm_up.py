@@ -70,7 +70,9 @@ class AttentionWarmUp:
             layer, group = self._layers[name], self._groups[name]
             # Layers of one kind share the stock kernels. Each still needs one call, for the sink kernels.
             shapes = [Shape(1, 1, 1, self._runner.max_model_len)]
-            kind = type(layer.impl), layer.num_heads, layer.sliding_window, group.kv_cache_spec
+            # Gemma 4's local layers differ from its assistant's only in this, a constant of Triton's kernel.
+            mask = layer.sliding_window, layer.mm_prefix_clamp_sliding_window
+            kind = type(layer.impl), layer.num_heads, mask, group.kv_cache_spec
             if _compiles_on_demand(layer) and kind not in warm_kinds:
                 logger.info_once("KV policy sink compiles its attention kernels for every shape of batch.")
                 warm_kinds.add(kind)
