@@ -12,7 +12,7 @@ SALTED_ARG = "kv_is_salted"
 
 POLICY_NAMES = ("full", "sink")
 PIN_MODES = ("auto", "none", "system", "task")
-OVERFLOW_MODES = ("history", "all", "none")
+OVERFLOW_MODES = ("history", "clip", "all", "none")
 
 MIN_DEFAULT_STREAM_LIMIT = 2**20
 # The second and third axes of a CUDA launch grid end here.

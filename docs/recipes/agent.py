@@ -17,7 +17,7 @@ def run_agent(client: openai.OpenAI, task: str, text: str, **request_options: An
     # A tool result must fit the window, or the server refuses it. A character is seldom over three tokens.
     page_size = card.kv_window // 4
     pages = [text[start : start + page_size] for start in range(0, len(text), page_size)]
-    # With tools, the server pins the system prompt, the tools and this first user message.
+    # The server pins the system prompt, the tools and this first user message.
     messages: list[Any] = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": task}]
     for page in [*pages, "End of file.", None]:
         response = client.chat.completions.create(

@@ -32,7 +32,7 @@ def monitor(
                 {"role": "user", "content": f"{log.decode(errors='replace')}\n{question}"},
             ],
             # The log is one long message whose older part is meant to be out of view.
-            extra_body={"vllm_xargs": {"kv_overflow": "all"}},
+            extra_body={"vllm_xargs": {"kv_overflow": "all", "kv_pin": "system"}},
             **request_options,
         )
         yield response

@@ -145,7 +145,7 @@ def test_a_preempted_stream_is_computed_again_but_finishes_once(server):
         ("pin_ceiling", {"vllm_xargs": {"kv_sink_tokens": 100}}),
         ("bad_argument", {"vllm_xargs": {"kv_sink_tokens": -1}}),
         ("overflow", {"vllm_xargs": {"kv_overflow": "none"}}),
-        ("stream_limit", {"max_tokens": 2**20}),
+        ("stream_limit", {"max_tokens": 2**20, "min_tokens": 2**20}),
     ],
 )
 def test_a_refusal_is_counted_once_under_its_reason(server, reason, body):

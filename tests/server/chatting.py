@@ -28,6 +28,8 @@ PARAMETERS = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": "gauge", "parameters": PARAMETERS}}]
+# The end of `history`, from the last reply's text on.
+NEWEST = "<|im_end|>\n<|im_start|>user\nAnd now?<|im_end|>\n<|im_start|>assistant\n"
 LENGTH_ERROR = "This model's maximum context length is "
 
 CHAT_ROUTES = ["chat", "responses", "messages"]
@@ -65,18 +67,68 @@ def count(text):
     return len(TOKENIZER.encode(text))
 
 
+def response_items(messages):
+    def items(message):
+        if message["role"] == "tool":
+            return [
+                {
+                    "type": "function_call_output",
+                    "call_id": message["tool_call_id"],
+                    "output": message["content"],
+                }
+            ]
+        calls = message.get("tool_calls", ())
+        return [{"type": "function_call", "call_id": call["id"], **call["function"]} for call in calls] or [
+            message
+        ]
+
+    return [item for message in messages for item in items(message)]
+
+
+def anthropic_messages(messages):
+    def converted(message):
+        if message["role"] == "tool":
+            return user(
+                [
+                    {
+                        "type": "tool_result",
+                        "tool_use_id": message["tool_call_id"],
+                        "content": message["content"],
+                    }
+                ]
+            )
+        uses = [
+            {
+                "type": "tool_use",
+                "id": call["id"],
+                "name": call["function"]["name"],
+                "input": json.loads(call["function"]["arguments"]),
+            }
+            for call in message.get("tool_calls", ())
+        ]
+        return assistant(uses) if uses else message
+
+    return list(map(converted, messages))
+
+
 def ask(server, route, messages, *, max_tokens=1, options=None, tools=None, **fields):
     """The HTTP response to the same conversation on any route. A completion gets the joined texts."""
     body = {"temperature": 0, "vllm_xargs": options, **fields}
     functions = [tool["function"] for tool in tools or ()]
     if route == "responses":
         body["tools"] = [{"type": "function", **function} for function in functions]
-        return server.post("/v1/responses", input=messages, max_output_tokens=max_tokens, **body)
+        return server.post(
+            "/v1/responses", input=response_items(messages), max_output_tokens=max_tokens, **body
+        )
     if route == "messages":
         body["tools"] = [{"name": f["name"], "input_schema": f["parameters"]} for f in functions] or None
         system = messages[0]["content"]
         return server.post(
-            "/v1/messages", system=system, messages=messages[1:], max_tokens=max_tokens, **body
+            "/v1/messages",
+            system=system,
+            messages=anthropic_messages(messages[1:]),
+            max_tokens=max_tokens,
+            **body,
         )
     if body.get("stream"):
         body["stream_options"] = {"include_usage": True}

@@ -52,3 +52,47 @@ QUESTIONS_ONLY = _messages(
     "{% if message.role == 'user' and message.content[-1] not in '.?' %}"
     "{{ raise_exception('No') }}{% endif %}"
 )
+
+# The others but for this habit: tools at the top, and a call's arguments alone.
+_TOOLS = "{% if tools %}{{ tools | map(attribute='function.description') | join }}\n{% endif %}"
+PLAIN = _TOOLS + _messages()
+
+# DeepSeek
+GATHERING = (
+    "{% for message in messages if message.role == 'system' %}{{ message.content }}\n{% endfor %}"
+    + _TOOLS
+    + _messages(which="messages if message.role != 'system'")
+)
+
+# Mistral's tokenizers
+GATHERING_AT_LAST_USER_MESSAGE = _LAST_USER + (
+    "{% for message in messages %}{% if loop.index0 == seen.last_user %}"
+    "{% for other in messages if other.role == 'system' %}{{ other.content }}\n{% endfor %}"
+    + _TOOLS
+    + "{% endif %}"
+    "{% if message.role != 'system' %}"
+    + _turn("{{ message.role }}", _BODY)
+    + "{% endif %}{% endfor %}"
+    + _ANSWER
+)
+
+# Mistral's templates: but for tool calls and their results, user and assistant must alternate.
+ALTERNATING = (
+    "{% for message in messages if message.role in ('user', 'assistant') and not message.tool_calls %}"
+    "{% if (message.role == 'user') != loop.index0 is even %}{{ raise_exception('Alternate') }}{% endif %}"
+    "{% endfor %}" + PLAIN
+)
+
+# Qwen3.5
+ONE_SYSTEM_MESSAGE = (
+    "{% for message in messages[1:] if message.role == 'system' %}{{ raise_exception('First') }}{% endfor %}"
+    + PLAIN
+)
+
+# SmolLM2 prints neither tools nor calls, and some trim each text.
+TEXT_ONLY = (
+    "{% for message in messages %}"
+    + _turn("{{ message.role }}", "{{ message.content | trim }}")
+    + "{% endfor %}"
+    + _ANSWER
+)

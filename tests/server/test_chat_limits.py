@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from support.exactness import assert_exact
 from support.tiny import random_tokens
@@ -38,6 +40,11 @@ BAD_OPTIONS = [
     {"kv_pin": ["system"]},
     {"kv_overflow": 1},
     {"kv_sink_token": 32},
+    {"kv_sinks": 32},
+    {"sink_tokens": 32},
+    {"KV-PIN": "task"},
+    {"kv_pinned_tokens": 32},
+    {"kv_overflw": "all"},
     {"kv_window": 32},
 ]
 # Longer than the window, shorter than the window and the system prompt together.
@@ -66,16 +73,28 @@ def test_a_plain_prompt_has_no_system_prompt_to_pin(server):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_above_the_stream_limit_gets_a_400(server, route, stream):
-    def refusal(num_tokens, max_tokens):
-        messages = history(0, newest="x" * num_tokens)
-        options = {"kv_overflow": "all"}
-        return error_of(ask(server, route, messages, max_tokens=max_tokens, options=options, stream=stream))
+    messages, before = history(0, newest="x" * STREAM_LIMIT), refusals(server, "stream_limit")
+    error = error_of(ask(server, route, messages, options={"kv_overflow": "all"}, stream=stream))
+    assert error.startswith(f"{LENGTH_ERROR}{STREAM_LIMIT} ") and "--kv-stream-limit" in error
+    assert error.count("context_length_exceeded") == 1
+    assert refusals(server, "stream_limit") == before + 1
 
-    before = refusals(server, "stream_limit")
-    errors = [refusal(STREAM_LIMIT, 1), refusal(STREAM_LIMIT - 300, 300), refusal(1, 10**12)]
-    assert all("--kv-stream-limit" in error for error in errors)
-    assert all(error.startswith(f"{LENGTH_ERROR}{STREAM_LIMIT} ") for error in errors[:2])
-    assert refusals(server, "stream_limit") == before + len(errors)
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("max_tokens", [300, 10**12])
+def test_a_large_max_tokens_is_a_cap_and_not_a_need(server, route, max_tokens):
+    def send(length, max_tokens):
+        messages, options = history(0, newest="x" * length), {"kv_overflow": "all"}
+        return ask(server, route, messages, max_tokens=max_tokens, options=options, ignore_eos=True)
+
+    response = send(STREAM_LIMIT - 2 - usage_of(send(0, 1))["prompt"], max_tokens)
+    assert (usage_of(response)["prompt"], usage_of(response)["output"]) == (STREAM_LIMIT - 2, 2)
+    assert re.search('reason":"(length|max_tokens|max_output_tokens)"', response.text)
+
+
+def test_min_tokens_is_a_need(server):
+    fields = {"max_tokens": STREAM_LIMIT, "min_tokens": STREAM_LIMIT - 10}
+    assert "--kv-stream-limit" in error_of(ask(server, "chat", history(0), **fields))
 
 
 def test_a_request_may_end_exactly_at_the_stream_limit(server):
@@ -90,7 +109,7 @@ def test_the_token_route_is_checked_before_it_streams(server):
         return server.post("/inference/v1/generate", **body)
 
     assert "kv_sink_tokens" in error_of(generate(extra_args={"kv_sink_tokens": -1}))
-    assert "--kv-stream-limit" in error_of(generate(max_tokens=STREAM_LIMIT))
+    assert "--kv-stream-limit" in error_of(generate(max_tokens=STREAM_LIMIT, min_tokens=STREAM_LIMIT))
     assert "--kv-overflow" in error_of(generate(extra_args={"kv_overflow": "none"}))
 
 
@@ -111,7 +130,9 @@ def test_a_newest_message_is_served_exactly_while_it_is_in_view(server):
     framing = len(TOKENIZER.encode("<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n"))
     body = traced_chat(server, history(3, newest="x" * (WINDOW - framing)))
     assert TOKENIZER.decode(body["prompt_token_ids"][-WINDOW:]).startswith("<|im_end|>\n<|im_start|>user\nx")
-    assert error_of(ask(server, "chat", history(3, newest="x" * (WINDOW - framing + 1))))
+    error = error_of(ask(server, "chat", history(3, newest="x" * (WINDOW - framing + 1))))
+    assert re.findall(r"\d+", error) == [str(WINDOW), str(WINDOW + 1)]
+    assert "context_length_exceeded" in error and "prompt is too long" in error
 
 
 @pytest.mark.parametrize(
@@ -122,7 +143,9 @@ def test_a_newest_message_is_served_exactly_while_it_is_in_view(server):
         (tool_round("x" * 20, "y" * 20), {}, 400),
         ([*tool_round(UNSEEN), user("Well?")], {}, 400),
         ([*tool_round(UNSEEN), *tool_round("fine")], {}, 200),
-        ([user(UNSEEN), user("Any alarms?")], {}, 200),
+        ([user(UNSEEN), user("Any alarms?")], {}, 400),
+        ([{"role": "system", "content": UNSEEN}, user("Any alarms?")], {}, 400),
+        ([*tool_round(UNSEEN), user("Note."), user("Note.")], {}, 400),
         ([user(UNSEEN), {"role": "system", "content": "Be brief."}], {}, 400),
         ([user(UNSEEN), assistant("{")], {"continue_final_message": True}, 400),
         ([user("Go on."), assistant("z" * 300)], {"continue_final_message": True}, 200),
@@ -135,8 +158,9 @@ def test_what_counts_as_the_newest_message(server, tail, fields, status):
 
 def test_a_first_message_longer_than_the_window_is_served_if_pinned(server):
     messages = [{"role": "system", "content": SYSTEM}, user(UNSEEN)]
-    assert "newest message" in error_of(ask(server, "chat", messages))
-    assert usage_of(ask(server, "chat", messages, options={"kv_pin": "task"}))["kv_evicted_tokens"] == 0
+    assert "newest message" in error_of(ask(server, "chat", messages, options={"kv_pin": "system"}))
+    for options in (None, {"kv_pin": "task"}):
+        assert usage_of(ask(server, "chat", messages, options=options))["kv_evicted_tokens"] == 0
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -159,19 +183,34 @@ def test_counting_tokens_is_never_refused_for_overflow(server):
     assert counted["input_tokens"] == server.post("/tokenize", messages=messages).json()["count"] > CACHE
 
 
-@pytest.mark.parametrize(("limit", "num_kept"), [(-1, CACHE - 1), (150, 150)])
-def test_truncating_a_chat_spares_its_pin(server, limit, num_kept):
-    whole = traced_chat(server, history(5))
-    body = traced_chat(server, history(5), truncate_prompt_tokens=limit)
+def test_truncating_a_chat_spares_its_pin_and_counts_what_it_cut(server):
+    whole, num_kept = traced_chat(server, history(5)), 150
+    body = traced_chat(server, history(5), truncate_prompt_tokens=num_kept)
+    assert body["usage"]["kv_evicted_tokens"] == whole["usage"]["prompt_tokens"] - num_kept
+    assert body["usage"]["kv_first_visible_message"] == len(history(5)) - 1
     pin = whole["usage"]["kv_pinned_tokens"]
     assert pinned_text(body) == pinned_text(whole) and body["usage"]["prompt_tokens"] == num_kept
     assert body["prompt_token_ids"][pin:] == whole["prompt_token_ids"][pin - num_kept :]
     assert_exact(model(), result_of(body), pin, WINDOW)
 
 
-def test_automatic_truncation_takes_a_prompt_above_the_stream_limit(server):
-    usage = usage_of(ask(server, "responses", history(0, newest="x" * STREAM_LIMIT), truncation="auto"))
-    assert usage["prompt"] == CACHE - 1 and usage["kv_pinned_tokens"] > len(SYSTEM)
+@pytest.mark.parametrize(
+    ("route", "field"), [("chat", {"truncate_prompt_tokens": -1}), ("responses", {"truncation": "auto"})]
+)
+def test_automatic_truncation_leaves_a_chats_history_to_the_window(server, route, field):
+    for options in (None, {"kv_overflow": "none"}):
+        usage, whole = (
+            usage_of(ask(server, route, history(9), **fields))
+            for fields in ({"options": options, **field}, {})
+        )
+        assert all(usage[name] == whole[name] for name in ("prompt", "kv_pinned_tokens", "kv_evicted_tokens"))
+    assert "newest message" in error_of(ask(server, route, history(1, newest=UNSEEN), **field))
+
+
+def test_truncation_disabled_refuses_overflow_only_where_the_client_says_so(server):
+    assert usage_of(ask(server, "responses", history(3)))["kv_evicted_tokens"] > 0
+    assert "context_length_exceeded" in error_of(ask(server, "responses", history(3), truncation="disabled"))
+    assert ask(server, "responses", history(0), truncation="disabled").status_code == 200
 
 
 def test_truncation_that_would_cut_the_pin_is_refused(server):
@@ -190,3 +229,5 @@ def test_truncating_a_plain_prompt(server, fields, kept):
     text = " ".join(map(str, range(200)))
     body = server.post("/v1/completions", prompt=text, max_tokens=0, echo=True, **fields).json()
     assert body["choices"][0]["text"] == kept(text)
+    if fields == {"truncate_prompt_tokens": -1}:
+        assert body["usage"]["kv_evicted_tokens"] == len(text) - len(kept(text))

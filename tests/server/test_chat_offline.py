@@ -20,6 +20,7 @@ from server.chatting import (
     WINDOW,
     history,
     model,
+    tool_round,
 )
 
 
@@ -47,9 +48,9 @@ def tokens_before(result, text):
     return len(TOKENIZER.encode(prompt[: prompt.index(text)]))
 
 
-def test_chats_that_share_sampling_parameters_each_pin_their_system_prompt(engine):
+def test_chats_that_share_sampling_parameters_each_pin_their_opening(engine):
     for result in chat(engine, [history(5), history(5, system=SYSTEM * 3)]):
-        assert_exact(model(), result, tokens_before(result, TASK), WINDOW)
+        assert_exact(model(), result, tokens_before(result, TASK) + len(TASK), WINDOW)
 
 
 def test_an_agent_pins_its_tools_and_task(engine):
@@ -69,7 +70,7 @@ def test_extra_args_set_the_pin(engine, options, pin):
         (history(1), {"pin": True}, "kv_sink_tokens must be"),
         (history(1), {"pin": b"16"}, "kv_sink_tokens must be"),
         (history(1), {"extra_args": {"kv_overflow": {}}}, "kv_overflow must be"),
-        (history(1), {"max_tokens": STREAM_LIMIT}, "--kv-stream-limit"),
+        (history(1), {"max_tokens": STREAM_LIMIT, "min_tokens": STREAM_LIMIT}, "--kv-stream-limit"),
         (history(1, newest="x" * STREAM_LIMIT), {}, "--kv-stream-limit"),
         (history(1, newest="x" * WINDOW), {}, "newest message"),
         (history(5, system="s" * CEILING), {}, "--kv-max-sink-tokens"),
@@ -86,9 +87,20 @@ def test_no_max_tokens_means_the_cache(engine):
     assert len(result.output) == CACHE
 
 
-def test_automatic_truncation_spares_the_pin(engine):
-    (result,) = chat(engine, history(5), tokenization_kwargs={"truncate_prompt_tokens": -1})
-    assert len(result.prompt) == CACHE - 1 and SYSTEM in TOKENIZER.decode(result.prompt)
+def test_each_chat_gets_the_view_of_its_own_options(engine):
+    messages = [*history(3, newest="Now pump 5."), *tool_round("4 bar"), *tool_round("5 bar")]
+    (result,), (whole,) = (
+        chat(engine, messages, {"extra_args": args}) for args in (None, {"kv_pin": "task"})
+    )
+    assert len(result.prompt) < len(whole.prompt) and "gauge 0" in TOKENIZER.decode(whole.prompt)
+    assert_exact(model(), result, tokens_before(result, "pump 5.") + len("pump 5."), WINDOW)
+    (clipped,) = chat(engine, history(1, newest="x" * 500), {"extra_args": {"kv_overflow": "clip"}})
+    assert "characters removed" in TOKENIZER.decode(clipped.prompt[-WINDOW:])
+
+
+def test_truncation_spares_the_pin(engine):
+    (result,) = chat(engine, history(5), tokenization_kwargs={"truncate_prompt_tokens": 150})
+    assert len(result.prompt) == 150 and SYSTEM in TOKENIZER.decode(result.prompt)
     assert TOKENIZER.decode(result.prompt).endswith("<|im_start|>assistant\n")
 
 
@@ -100,7 +112,7 @@ def test_a_raw_prompt_is_checked_too(engine):
         engine.call(add)
 
 
-def test_finding_the_pin_and_the_newest_message_does_not_render_the_history_again(engine):
+def test_finding_the_pin_and_the_newest_message_does_not_render_the_history_again():
     def rendered_lengths(llm, messages):
         lengths, render = [], llm.renderer.render_messages
 
@@ -114,7 +126,10 @@ def test_finding_the_pin_and_the_newest_message_does_not_render_the_history_agai
         del llm.renderer.render_messages
         return lengths
 
-    (_, *short), (whole, *long) = (engine.call(rendered_lengths, history(turns)) for turns in (5, 80))
+    chats = [history(turns, newest=f"{turns:02}?") for turns in (5, 80)]
+    # Near the stream limit, the history is measured to find a cut.
+    with Engine(model(), {"window": WINDOW, "max_sink_tokens": CEILING}) as engine:
+        (*short, _), (*long, whole) = (sorted(engine.call(rendered_lengths, messages)) for messages in chats)
     assert short == long and len(long) == 2 and whole > 10 * max(long)
 
 

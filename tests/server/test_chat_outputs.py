@@ -77,9 +77,11 @@ def test_the_counts_of_several_prompts_add_up_and_those_of_choices_do_not(server
     assert usage["kv_evicted_tokens"] == 0 + 2 + (302 - CACHE)
 
 
-def test_an_omitted_max_tokens_is_the_cache_and_a_request_may_ask_for_more(server):
+def test_an_omitted_max_tokens_is_the_cache_for_a_pinned_question_and_a_request_may_ask_for_more(server):
+    opening = history(0)[:2]
+
     def output_of(route, max_tokens=None, **fields):
-        response = ask(server, route, history(1), max_tokens=max_tokens, ignore_eos=True, **fields)
+        response = ask(server, route, opening, max_tokens=max_tokens, ignore_eos=True, **fields)
         return usage_of(response)["output"]
 
     def post(path, **body):
@@ -89,7 +91,7 @@ def test_an_omitted_max_tokens_is_the_cache_and_a_request_may_ask_for_more(serve
         lambda: output_of("chat"),
         lambda: output_of("chat", stream=True),
         lambda: output_of("responses"),
-        lambda: post("/v1/chat/completions/batch", messages=[history(1)], ignore_eos=True),
+        lambda: post("/v1/chat/completions/batch", messages=[opening], ignore_eos=True),
         lambda: post("/inference/v1/generate", token_ids=[5], sampling_params={"ignore_eos": True}),
         lambda: output_of("chat", CACHE + 9),
         lambda: output_of("chat", min_tokens=CACHE + 9),

@@ -5,10 +5,10 @@ from support.exactness import assert_exact, oracle_error
 
 from server import templates
 from server.chatting import (
-    CACHE,
     CEILING,
     CHAT_ROUTES,
     LENGTH_ERROR,
+    NEWEST,
     ROUTES,
     SINK_TOKENS,
     SYSTEM,
@@ -36,7 +36,7 @@ SYSTEM_PIN = f"<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n"
 @pytest.mark.parametrize(
     ("options", "pinned"),
     [
-        (None, count(SYSTEM_PIN)),
+        (None, count(SYSTEM_PIN + TASK)),
         ({"kv_pin": "system"}, count(SYSTEM_PIN)),
         ({"kv_pin": "task"}, count(SYSTEM_PIN + TASK)),
         ({"kv_pin": "none"}, SINK_TOKENS),
@@ -99,18 +99,20 @@ def test_tools_in_the_first_user_message_are_pinned_without_it(server):
 
 
 def test_a_system_prompt_inside_the_first_user_message_is_pinned(server):
-    pins = pins_of(server, templates.SYSTEM_IN_FIRST_USER_MESSAGE, [history(0)[:2], history(3)])
+    conversations, options = [history(0)[:2], history(3)], {"kv_pin": "system"}
+    pins = pins_of(server, templates.SYSTEM_IN_FIRST_USER_MESSAGE, conversations, options=options)
     assert set(pins) == {f"<|im_start|>user\n{SYSTEM}\n\n"}
 
 
 def test_a_date_that_changes_does_not_cut_the_pin_short(server):
     (pin,) = pins_of(server, templates.DATED, [history(3)])
-    assert "Today is" in pin and pin.endswith(SYSTEM_PIN)
+    assert "Today is" in pin and pin.endswith(SYSTEM_PIN + TASK)
 
 
 def test_a_system_prompt_at_the_last_user_message_is_pinned_only_while_it_stands_still(server):
     conversations = [agent_turns()[2], history(3, newest="Well?")]
-    looping, chatting = pins_of(server, templates.SYSTEM_AT_LAST_USER_MESSAGE, conversations)
+    template, options = templates.SYSTEM_AT_LAST_USER_MESSAGE, {"kv_pin": "system"}
+    looping, chatting = pins_of(server, template, conversations, options=options)
     assert looping == f"<|im_start|>user\n{SYSTEM}\n"
     assert count(chatting) == SINK_TOKENS
 
@@ -119,8 +121,8 @@ def test_a_system_prompt_at_the_last_user_message_is_pinned_only_while_it_stands
 def test_a_system_prompt_that_cannot_be_pinned_must_be_in_the_window(server, tail):
     messages = [*history(3)[:-1], *tail]
     assert ask(server, "chat", messages).status_code == 200
-    response = ask(server, "chat", messages, chat_template=templates.SYSTEM_AT_LAST_USER_MESSAGE)
-    assert "kv_overflow" in error_of(response)
+    fields = {"chat_template": templates.SYSTEM_AT_LAST_USER_MESSAGE, "options": {"kv_pin": "system"}}
+    assert "kv_overflow" in error_of(ask(server, "chat", messages, **fields))
 
 
 def test_a_pin_that_cannot_be_found_is_never_lost_in_silence(server):
@@ -155,7 +157,7 @@ def test_a_batch_gives_each_chat_its_own_pin(server):
 def test_a_rendered_chat_carries_its_pin_to_the_token_route(server):
     rendered = server.post("/v1/chat/completions/render", messages=history(3), logprobs=True, temperature=0)
     request = rendered.json()
-    assert request["sampling_params"]["max_tokens"] == CACHE
+    assert request["sampling_params"]["max_tokens"] == WINDOW - count(NEWEST)
     request["sampling_params"]["max_tokens"] = 2
     (choice,) = server.http.post("/inference/v1/generate", json=request).json()["choices"]
     expected = result_of(traced_chat(server, history(3), max_tokens=2)).output_logprobs
@@ -172,13 +174,14 @@ def test_a_pin_above_the_ceiling_is_served_until_it_would_be_cut(server, route, 
     options = {"kv_sink_tokens": CEILING + 1} if route == "completions" else None
     usage = usage_of(ask(server, route, messages, options=options, stream=stream))
     assert (usage["kv_pinned_tokens"], usage["kv_evicted_tokens"]) == (CEILING, 0)
-    too_many = CEILING + WINDOW - usage["prompt"] + 1
-    error = error_of(ask(server, route, messages, options=options, stream=stream, max_tokens=too_many))
+    too_long = [messages[0], user(TASK + "x" * (CEILING + WINDOW - usage["prompt"]))]
+    error = error_of(ask(server, route, too_long, options=options, stream=stream))
     assert error.startswith(f"{LENGTH_ERROR}{CEILING + WINDOW} ") and "--kv-max-sink-tokens" in error
 
 
-def test_without_max_tokens_an_answer_stops_before_it_would_cut_the_pin(server):
-    body = traced_chat(server, history(0, system=OVERSIZED)[:2], max_tokens=None, ignore_eos=True)
+@pytest.mark.parametrize("max_tokens", [None, 32000])
+def test_an_answer_stops_before_it_would_cut_the_pin(server, max_tokens):
+    body = traced_chat(server, history(0, system=OVERSIZED)[:2], max_tokens=max_tokens, ignore_eos=True)
     assert body["choices"][0]["finish_reason"] == "length"
     assert (body["usage"]["total_tokens"], body["usage"]["kv_evicted_tokens"]) == (CEILING + WINDOW, 0)
 

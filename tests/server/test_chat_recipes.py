@@ -32,7 +32,9 @@ def test_the_agent_keeps_its_pin_while_old_pages_are_evicted(server, capsys):
     forced = {
         "structured_outputs": {"choice": ['<tool_call>{"name":"next_page","arguments":{}}</tool_call>']}
     }
-    answer = recipe("agent", "run_agent")(server.client, "Count the x.", "x" * 40, extra_body=forced)
+    answer = recipe("agent", "run_agent")(
+        server.client, "Count the x.", "x" * 40, max_tokens=80, extra_body=forced
+    )
     steps = re.findall(r"(\d+) tokens pinned, (\d+) evicted", capsys.readouterr().err)
     assert answer is None and len(steps) == 4
     assert len({pinned for pinned, _ in steps}) == 1 and int(steps[-1][1]) > 2 * WINDOW
@@ -68,5 +70,5 @@ def test_the_log_monitor_outlives_the_stream_limit(server):
 )
 def test_the_recipes_run_as_scripts(server, name, arguments, error):
     command = [sys.executable, RECIPES / f"{name}.py", *arguments, "--url", f"{server.url}/v1"]
-    done = subprocess.run(command, input=f"{'x' * 2 * WINDOW}\nHi\n".encode(), capture_output=True)
+    done = subprocess.run(command, input=f"Hi\n{'x' * 2 * WINDOW}\n".encode(), capture_output=True)
     assert done.returncode == 0 and done.stdout.strip() and error in done.stderr.decode(), done.stderr

@@ -70,7 +70,9 @@ class TestHarmony:
         return load_harmony_encoding(HarmonyEncodingName.HARMONY_GPT_OSS).decode(pinned_ids(body))
 
     def test_a_chat_pins_the_system_and_developer_messages(self, gpt_oss):
-        (pin,) = {self.pinned_text(gpt_oss, history(turns)) for turns in (0, 20)}
+        (pin,) = {
+            self.pinned_text(gpt_oss, history(turns), options={"kv_pin": "system"}) for turns in (0, 20)
+        }
         assert "Current date" in pin and SYSTEM in pin and pin.endswith("<|end|>") and TASK not in pin
 
     def test_an_agent_pins_its_tools_and_task(self, gpt_oss):
@@ -89,10 +91,26 @@ class TestHarmony:
 
     def test_truncation_spares_the_pin(self, gpt_oss):
         pin = self.pinned_text(gpt_oss, history(20))
-        assert self.pinned_text(gpt_oss, history(20), truncate_prompt_tokens=-1) == pin
-        assert (
-            usage_of(ask(gpt_oss, "responses", history(20), truncation="auto"))["prompt"] == 16 + WINDOW - 1
+        for limit in (-1, 200):
+            assert self.pinned_text(gpt_oss, history(20), truncate_prompt_tokens=limit) == pin
+
+    def test_a_second_task_replaces_the_first_in_the_pin(self, gpt_oss):
+        loop = [*tool_round("word " * 60, reasoning="Look."), *tool_round("word " * 60), *tool_round("4 bar")]
+        messages = [*history(0)[:2], *tool_round("ok"), assistant("Done."), user("Now pump 5."), *loop]
+        pin = self.pinned_text(gpt_oss, messages, tools=DESCRIBED_TOOLS)
+        assert "Reads a gauge." in pin and pin.endswith("Now pump 5.<|end|>") and TASK not in pin
+        chat, response = (
+            usage_of(ask(gpt_oss, route, messages, tools=DESCRIBED_TOOLS)) for route in ("chat", "responses")
         )
+        assert chat["kv_pinned_tokens"] == response["kv_pinned_tokens"]
+        assert messages[chat["kv_first_visible_message"]] is loop[2]
+
+    @pytest.mark.parametrize("route", ["chat", "responses"])
+    def test_an_oversized_message_can_be_clipped(self, gpt_oss, route):
+        usage = usage_of(
+            ask(gpt_oss, route, history(0, newest=TOO_LONG * 5), options={"kv_overflow": "clip"})
+        )
+        assert usage["kv_evicted_tokens"] > 4 * WINDOW > usage["prompt"]
 
 
 class TestMistralNemo:
@@ -109,7 +127,18 @@ class TestMistralNemo:
         assert usage_of(ask(nemo, "chat", history(20)))["kv_evicted_tokens"] > 0
         assert "newest message" in error_of(ask(nemo, "chat", history(20, system=TOO_LONG)))
 
-    def test_a_later_tool_loop_is_refused_once_it_would_evict_the_tools(self, nemo):
+    def test_a_later_tool_loop_pins_the_tools_with_its_task(self, nemo):
         messages = [*history(20), assistant("Ready."), user("Go."), *tool_round("4 bar")]
         assert usage_of(ask(nemo, "chat", messages, tools=TOOLS))["kv_evicted_tokens"] > 0
-        assert "kv_overflow" in error_of(ask(nemo, "chat", messages + tool_round("word " * 40), tools=TOOLS))
+        messages += tool_round("word " * 40)
+        pin = nemo.post("/detokenize", tokens=pinned_ids(traced_chat(nemo, messages, tools=TOOLS))).json()[
+            "prompt"
+        ]
+        assert "gauge" in pin and SYSTEM in pin and "Ready." in pin and pin.rstrip(".").endswith("Go")
+        assert "kv_overflow" in error_of(ask(nemo, "chat", messages, tools=TOOLS, options={"kv_pin": "task"}))
+
+    def test_the_first_message_in_view_is_found_among_token_ids(self, nemo):
+        body = traced_chat(nemo, messages := history(20))
+        window = nemo.post("/detokenize", tokens=body["prompt_token_ids"][-WINDOW:]).json()["prompt"]
+        first = body["usage"]["kv_first_visible_message"]
+        assert messages[first]["content"] in window and messages[first - 4]["content"] not in window

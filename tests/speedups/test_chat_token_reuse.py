@@ -10,6 +10,7 @@ from vllm.renderers import ChatParams, renderer_from_config
 from vllm.renderers.hf import HfRenderer
 from vllm.v1.engine import EngineCoreRequest, core_client
 
+from vllm_sink.server.renderer import ChatCall, calling
 from vllm_sink.speedups import packed_ids
 
 AS_TEXT = ChatParams(chat_template_kwargs={"tokenize": False, "add_generation_prompt": True})
@@ -43,10 +44,12 @@ def tokenised(renderer, monkeypatch):
 
 
 def render(renderer, chat, is_async=False, **kwargs):
-    if is_async:
-        _, (prompt,) = asyncio.run(renderer.render_chat_async([chat], AS_TEXT, **kwargs))
-    else:
-        _, (prompt,) = renderer.render_chat([chat], AS_TEXT, **kwargs)
+    """Without choosing a view, which tokenises parts of the chat for itself."""
+    with calling(ChatCall(only_counts=True)):
+        if is_async:
+            _, (prompt,) = asyncio.run(renderer.render_chat_async([chat], AS_TEXT, **kwargs))
+        else:
+            _, (prompt,) = renderer.render_chat([chat], AS_TEXT, **kwargs)
     assert prompt["prompt_token_ids"] == renderer.tokenizer.encode(prompt["prompt"], add_special_tokens=False)
     return len(prompt["prompt"])
 

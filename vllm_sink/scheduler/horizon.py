@@ -7,12 +7,28 @@ H + 1 tokens give the same logits as the whole prompt, where H is the sum over l
 from dataclasses import dataclass
 from typing import Self
 
+from vllm.config import ModelConfig
 from vllm.utils.math_utils import round_down, round_up
 from vllm.v1.kv_cache_interface import KVCacheGroup
 from vllm.v1.request import Request
 
 from vllm_sink.policy import SinkPolicy, rewind_margin
 from vllm_sink.scheduler.block_manager import SinkManager
+
+# Models with these settings run each layer several times.
+_LOOP_SETTINGS = ("loop_num", "H_cycles")
+
+
+def configured_reach(model_config: ModelConfig, policy: SinkPolicy) -> int | None:
+    """At least H, for the API server, which has no KV cache groups. None if there is no horizon."""
+    config = model_config.hf_text_config
+    if policy.full_layers or model_config.is_hybrid or any(hasattr(config, name) for name in _LOOP_SETTINGS):
+        return None
+    local = model_config.get_sliding_window() or policy.window
+    num_local = list(getattr(config, "layer_types", None) or ()).count("sliding_attention")
+    num_others = model_config.get_total_num_hidden_layers() - num_local
+    reach = num_local * (local - 1) + num_others * (max(local, policy.window) - 1)
+    return min(reach, policy.horizon_windows * policy.window) if policy.horizon_windows else reach
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 from vllm.exceptions import VLLMValidationError
@@ -13,21 +12,17 @@ from vllm.utils import length_from_prompt_token_ids_or_embeds
 
 from vllm_sink.policy import PIN_ARG, PolicyError, SinkPolicy
 from vllm_sink.scheduler.capacity import granted_pin, pin_ceiling
+from vllm_sink.scheduler.horizon import configured_reach
 from vllm_sink.server import bounds
 from vllm_sink.server.bounds import Bound
-from vllm_sink.server.metrics.request_counts import Reason, count_refusal
-from vllm_sink.server.options import OVERFLOW_ARG, PIN_MODE_ARG, RequestOptions, with_pin
-from vllm_sink.server.prompt_notes import PromptNotes
+from vllm_sink.server.metrics.request_counts import Reason, count_refusal, count_request
+from vllm_sink.server.options import PIN_MODE_ARG, RequestOptions, with_pin
+from vllm_sink.server.prompt_notes import Admitted, Prompt, PromptNotes
+from vllm_sink.server.view.choice import choose_view
+from vllm_sink.server.view.settings import ViewSettings
+from vllm_sink.server.view.view import Question, View
 
-Prompt = dict[str, Any]
 ExtraArgs = Mapping[str, Any] | None
-
-
-@dataclass(frozen=True)
-class Admitted:
-    pin: int
-    """As asked for. Above the ceiling it is admitted only if the request ends before any of it is evicted."""
-    max_tokens: int
 
 
 class Admission:
@@ -48,50 +43,80 @@ class Admission:
     def granted(self, pin: int) -> int:
         return granted_pin(self.renderer.config, pin)
 
+    def parse_options(self, extra_args: ExtraArgs, scores_prompt: bool = False) -> RequestOptions:
+        try:
+            return RequestOptions.parse(extra_args, self.ceiling + self.policy.window, scores_prompt)
+        except PolicyError as error:
+            self.refuse("bad_argument", str(error), "vllm_xargs")
+
+    def view_settings(self, options: RequestOptions, may_truncate: bool) -> ViewSettings:
+        """A request's own count stands alone, unless it names a mode too."""
+        policy = self.policy
+        overflow = options.overflow or policy.overflow
+        return ViewSettings(
+            window=policy.window,
+            cache=policy.cache,
+            ceiling=self.ceiling,
+            stream_limit=policy.stream_limit,
+            pin=options.pin or (policy.pin if options.sink_tokens is None else "none"),
+            min_pin=self._pin_count(options),
+            overflow="history" if may_truncate and overflow == "none" else overflow,
+            horizon=None if options.scores_prompt else configured_reach(self.renderer.model_config, policy),
+            may_truncate=may_truncate,
+        )
+
     def admit(
         self,
         prompt: Prompt,
-        extra_args: ExtraArgs,
+        options: RequestOptions,
         max_tokens: int | None,
         min_tokens: int = 0,
         is_beam_search: bool = False,
     ) -> Admitted:
-        """Also makes the prompt's pending truncation, in place."""
+        """Also brings the prompt in line with the options, and makes its pending truncation, in place."""
+        policy = self.policy
         with self._resending_media(prompt):
-            options = self.parse_options(extra_args)
-            pin, pin_bound = self._settle_pin(prompt, options, is_beam_search)
-            self._truncate(prompt, pin)
-            bound = min(filter(None, (pin_bound, bounds.stream_limit(self.policy))))
-            if problem := bound.problem(_length(prompt), max(max_tokens or min_tokens, 1)):
-                self.refuse(bound.reason, problem, "input_tokens")
-            self._check_overflow(prompt, self.granted(pin), options.overflow or self.policy.overflow)
+            view = self._settle_view(prompt, options)
+            overflow = view.settings.overflow if view else options.overflow or policy.overflow
+            pin, pin_bound = self._settle_pin(prompt, view, options, is_beam_search)
+            if view and view.lacks_horizon(_length(prompt)):
+                self.refuse_above_stream_limit(bounds.no_exact_cut(policy), "input_tokens")
+            num_cut = (view.num_cut(_length(prompt)) if view else 0) + self._truncate(prompt, pin)
+            num_prompt = _length(prompt)
+            question = self._question(view, num_prompt, pin, is_length_open=max_tokens is None)
+            is_unseen = question and question.num_tokens > policy.window
+            if is_unseen and view and view.is_opening_unpinned and not (pin_bound or is_beam_search):
+                # Too long for the pin and for the window, it is still seen whole while it fits both.
+                pin, pin_bound, question = self.ceiling, bounds.long_opening(policy, self.ceiling), None
+            strict = bounds.nothing_evicted(policy, self.granted(pin)) if overflow == "none" else None
+            bound = bounds.tightest(pin_bound, bounds.stream_limit(policy), strict)
+            if problem := bound.problem(num_prompt, max(min_tokens, 1)):
+                self.refuse_length(bound.reason, problem)
+            if question and question.num_tokens > policy.window:
+                self.refuse_length(*bounds.unseen_question(policy, question, self.ceiling))
         if max_tokens is None:
-            max_tokens = min(max(self.policy.cache, min_tokens), bound.num_tokens - _length(prompt))
-        return Admitted(pin, max_tokens)
+            max_tokens = max(policy.window - question.num_tokens if question else policy.cache, min_tokens)
+        return Admitted(pin, min(max(max_tokens, 1), bound.num_tokens - num_prompt), num_prompt, num_cut)
 
     def engine_params(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
         """A copy of `params` as the engine must get them: the pin a count, the length finite."""
-        limits = (params.max_tokens, PromptNotes.of(prompt).default_max_tokens)
-        max_tokens = min((limit for limit in limits if limit is not None), default=None)
-        admitted = self.admit(prompt, params.extra_args, max_tokens, params.min_tokens)
+        if (admitted := PromptNotes.of(prompt).admitted) is None:
+            options = self.parse_options(params.extra_args, params.prompt_logprobs is not None)
+            admitted = self.admit(prompt, options, params.max_tokens, params.min_tokens)
+        self._count(prompt, admitted)
         settled = copy.copy(params)
         settled.extra_args = with_pin(params.extra_args, self.granted(admitted.pin))
-        settled.max_tokens = admitted.max_tokens
+        settled.max_tokens = min(admitted.max_tokens, params.max_tokens or admitted.max_tokens)
         return settled
 
     def endless_pin(self, prompt: Prompt, extra_args: ExtraArgs) -> int:
         """The pin of a request whose length is not known, which must therefore hold at any length."""
-        pin, bound = self._settle_pin(prompt, self.parse_options(extra_args), is_beam_search=False)
+        options = self.parse_options(extra_args)
+        pin, bound = self._settle_pin(prompt, self._settle_view(prompt, options), options, False)
         if bound:
             problem = f"Streamed input may grow past {bound.num_tokens} tokens."
             self.refuse(bound.reason, f"{problem} {bound.explanation}", "vllm_xargs")
         return pin
-
-    def parse_options(self, extra_args: ExtraArgs) -> RequestOptions:
-        try:
-            return RequestOptions.parse(extra_args, most_in_view=self.ceiling + self.policy.window)
-        except PolicyError as error:
-            self.refuse("bad_argument", str(error), "vllm_xargs")
 
     @contextlib.contextmanager
     def explaining_stream_limit(self) -> Iterator[None]:
@@ -99,67 +124,72 @@ class Admission:
         try:
             yield
         except VLLMValidationError as error:
-            if not str(error).startswith(bounds.opening_words(self.policy.stream_limit)):
+            is_ours = bounds.CLOSING_WORDS in str(error)
+            if is_ours or not str(error).startswith(bounds.opening_words(self.policy.stream_limit)):
                 raise
             self.refuse_above_stream_limit(error.args[0], error.parameter)
 
     def refuse_above_stream_limit(self, problem: str, parameter: str | None) -> NoReturn:
         bound = bounds.stream_limit(self.policy)
-        self.refuse(bound.reason, f"{problem} {bound.explanation}", parameter)
+        self.refuse_length(bound.reason, f"{problem} {bound.explanation}", parameter)
+
+    def refuse_length(self, reason: Reason, message: str, parameter: str | None = "input_tokens") -> NoReturn:
+        self.refuse(reason, f"{message} {bounds.CLOSING_WORDS}", parameter)
 
     def refuse(self, reason: Reason, message: str, parameter: str | None) -> NoReturn:
         count_refusal(self.renderer.config, reason)
         raise VLLMValidationError(message, parameter=parameter) from None
 
+    def _settle_view(self, prompt: Prompt, options: RequestOptions) -> View | None:
+        """Offline, a chat is rendered under the server's settings, before its own options are known."""
+        notes = PromptNotes.of(prompt)
+        if notes.view is None or notes.render is None:
+            return None
+        settings = self.view_settings(options, notes.view.settings.may_truncate)
+        if settings != notes.view.settings:
+            earlier, notes.view = notes.view, choose_view(notes.view.sent, settings)
+            if earlier.is_changed or notes.view.is_changed:
+                prompt.update(notes.render(notes.view))
+                notes.num_truncated = 0
+        return notes.view
+
+    def _pin_count(self, options: RequestOptions) -> int:
+        return self.policy.sink_tokens if options.sink_tokens is None else options.sink_tokens
+
     def _settle_pin(
-        self, prompt: Prompt, options: RequestOptions, is_beam_search: bool
+        self, prompt: Prompt, view: View | None, options: RequestOptions, is_beam_search: bool
     ) -> tuple[int, Bound | None]:
         """The pin, and where it cannot be kept for good, how long the request may grow without loss."""
         policy = self.policy
-        count = policy.sink_tokens if options.sink_tokens is None else options.sink_tokens
         if _has_media(prompt):
             return policy.sink_tokens, bounds.media(policy)
-        if (found := self._chat_pin(prompt, options)) is None:
+        if view is None and options.pin in ("system", "task"):
+            message = f"{PIN_MODE_ARG}={options.pin} needs messages. Pin a plain prompt with {PIN_ARG}."
+            self.refuse("bad_argument", message, "vllm_xargs")
+        if (pin := view.pin if view else self._pin_count(options)) is None:
             return policy.sink_tokens, bounds.unknown_pin(policy)
-        pin = max(count, found)
         if is_beam_search and pin != policy.sink_tokens:
             return pin, bounds.beam_search(policy, pin)
         return pin, bounds.pin_ceiling(policy, pin, self.ceiling) if pin > self.ceiling else None
 
-    def _chat_pin(self, prompt: Prompt, options: RequestOptions) -> int | None:
-        """A request's own count stands alone, unless it names a mode too."""
-        chat = PromptNotes.of(prompt).chat
-        if chat is None and options.pin in ("system", "task"):
-            message = f"{PIN_MODE_ARG}={options.pin} needs messages. Pin a plain prompt with {PIN_ARG}."
-            self.refuse("bad_argument", message, "vllm_xargs")
-        if chat is None or (options.sink_tokens is not None and options.pin is None):
-            return 0
-        return chat.pinned_tokens(options.pin or self.policy.pin)
+    def _question(
+        self, view: View | None, num_prompt: int, pin: int, is_length_open: bool
+    ) -> Question | None:
+        """What the window must hold. It is measured only where it could refuse or end the answer."""
+        num_unpinned = num_prompt - self.granted(pin)
+        if view is None or view.settings.overflow not in ("history", "clip"):
+            return None
+        if num_unpinned <= self.policy.window and not is_length_open:
+            return None
+        question = view.question(num_prompt)
+        return question and question._replace(num_tokens=max(min(question.num_tokens, num_unpinned), 0))
 
-    def _check_overflow(self, prompt: Prompt, pin: int, mode: str) -> None:
-        num_prompt, window, chat = _length(prompt), self.policy.window, PromptNotes.of(prompt).chat
-        if mode == "all" or not self.policy.evicted_tokens(num_prompt, pin):
-            return
-        if mode == "none":
-            problem = f"your prompt contains {num_prompt} input tokens, and none may be out of view"
-        elif chat is None or (newest := min(chat.newest_tokens or num_prompt, num_prompt - pin)) <= window:
-            return
-        else:
-            problem = (
-                f"the newest message takes {newest} tokens with what the chat template puts around it, "
-                f"and the model would see only the last {window} (--kv-window)"
-            )
-        self.refuse(
-            "overflow",
-            f"{bounds.opening_words(pin + window)} However, {problem}. Please reduce the length of the "
-            f"input prompt, or accept the loss with {OVERFLOW_ARG}=all (--kv-overflow).",
-            "input_tokens",
-        )
-
-    def _truncate(self, prompt: Prompt, pin: int) -> None:
-        truncation = None if _has_media(prompt) else PromptNotes.of(prompt).truncation
+    def _truncate(self, prompt: Prompt, pin: int) -> int:
+        """Gives the tokens that truncation has dropped."""
+        notes = PromptNotes.of(prompt)
+        truncation = None if _has_media(prompt) else notes.truncation
         if truncation is None or _length(prompt) <= (num_kept := truncation.num_kept(self.policy, pin)):
-            return
+            return notes.num_truncated
         if pin >= num_kept:
             self.refuse(
                 "bad_argument",
@@ -167,7 +197,18 @@ class Admission:
                 f"Keep more tokens, or pin less with {PIN_MODE_ARG} or {PIN_ARG}.",
                 "truncate_prompt_tokens",
             )
-        truncation.cut(prompt, pin, num_dropped=_length(prompt) - num_kept)
+        notes.num_truncated = _length(prompt) - num_kept
+        truncation.cut(prompt, pin, notes.num_truncated)
+        return notes.num_truncated
+
+    def _count(self, prompt: Prompt, admitted: Admitted) -> None:
+        config, notes = self.renderer.config, PromptNotes.of(prompt)
+        if admitted.num_cut or self.policy.evicted_tokens(admitted.num_prompt, self.granted(admitted.pin)):
+            count_request(config, "evicted")
+        if notes.num_truncated or (notes.view and notes.view.is_cut):
+            count_request(config, "cut")
+        if notes.view and notes.view.is_clipped:
+            count_request(config, "clipped")
 
     @contextlib.contextmanager
     def _resending_media(self, prompt: Prompt) -> Iterator[None]:

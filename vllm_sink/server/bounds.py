@@ -1,13 +1,17 @@
-"""The lengths that a request's prompt plus output must not pass, each with its cause and the way out."""
+"""The lengths that a request must not pass, each with its cause and the way out."""
 
 from dataclasses import dataclass
 
 from vllm_sink.policy import PIN_ARG, SinkPolicy
 from vllm_sink.server.metrics.request_counts import Reason
-from vllm_sink.server.options import PIN_MODE_ARG
+from vllm_sink.server.options import OVERFLOW_ARG, PIN_MODE_ARG
+from vllm_sink.server.view.view import Question
+
+# LangChain's clients for OpenAI and for Anthropic each know an overflow by one half of this.
+CLOSING_WORDS = "The prompt is too long (context_length_exceeded)."
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Bound:
     num_tokens: int
     reason: Reason
@@ -22,9 +26,37 @@ class Bound:
         )
 
 
+def tightest(*bounds: Bound | None) -> Bound:
+    """Of equal ones, the first."""
+    return min(filter(None, bounds), key=lambda bound: bound.num_tokens)
+
+
 def opening_words(num_tokens: int) -> str:
     """vLLM's own, by which gateways recognise a length error."""
     return f"This model's maximum context length is {num_tokens} tokens."
+
+
+def unseen_question(policy: SinkPolicy, question: Question, ceiling: int) -> tuple[Reason, str]:
+    opening = f"{opening_words(policy.window)} However,"
+    if question.is_task:
+        return "pin_ceiling", (
+            f"{opening} the current task and what followed it take {question.num_tokens} tokens. It would be "
+            f"evicted (--kv-window), and cannot be pinned: this server pins at most {ceiling} "
+            f"(--kv-max-sink-tokens). Shorten the chat, or accept the loss with {OVERFLOW_ARG}=all."
+        )
+    return "overflow", (
+        f"{opening} the newest messages take {question.num_tokens} tokens with what the chat template puts "
+        f"around them, and the model would not see their start (--kv-window). Send less at once, or accept a "
+        f"loss with {OVERFLOW_ARG}=clip or all (--kv-overflow)."
+    )
+
+
+def nothing_evicted(policy: SinkPolicy, pin: int) -> Bound:
+    return Bound(
+        pin + policy.window,
+        "overflow",
+        f'None may be out of view ({OVERFLOW_ARG}=none, --kv-overflow none or truncation="disabled").',
+    )
 
 
 def stream_limit(policy: SinkPolicy) -> Bound:
@@ -32,6 +64,21 @@ def stream_limit(policy: SinkPolicy) -> Bound:
         policy.stream_limit,
         "stream_limit",
         f"One request may hold no more (--kv-stream-limit); the model sees {policy.cache} tokens at a time.",
+    )
+
+
+def no_exact_cut(policy: SinkPolicy) -> str:
+    return (
+        f"{opening_words(policy.stream_limit)} However, more of your chat than that can influence the answer."
+    )
+
+
+def long_opening(policy: SinkPolicy, ceiling: int) -> Bound:
+    return Bound(
+        ceiling + policy.window,
+        "overflow",
+        "Beyond that, the model would not see the start of the first user message (--kv-max-sink-tokens plus "
+        f"--kv-window). Send less at once, or accept a loss with {OVERFLOW_ARG}=clip or all (--kv-overflow).",
     )
 
 

@@ -7,7 +7,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.input_processor import InputProcessor
 
 from vllm_sink.compat.patch import Original, Patch
-from vllm_sink.server.admission import Admission, Prompt
+from vllm_sink.server.admission import Admission
+from vllm_sink.server.prompt_notes import Prompt
 
 
 def _admit(

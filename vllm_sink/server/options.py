@@ -1,6 +1,7 @@
 """The policy's options for one request: `vllm_xargs` over HTTP, `SamplingParams.extra_args` offline."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -22,9 +23,13 @@ class RequestOptions:
     sink_tokens: int | None = None
     pin: str | None = None
     overflow: str | None = None
+    scores_prompt: bool = False
+    """Prompt logprobs are wanted, so every token's context matters and not only the answer's."""
 
     @classmethod
-    def parse(cls, extra_args: Mapping[str, Any] | None, most_in_view: int) -> Self:
+    def parse(
+        cls, extra_args: Mapping[str, Any] | None, most_in_view: int, scores_prompt: bool = False
+    ) -> Self:
         given = extra_args or {}
         for name in given:
             _check_name(name)
@@ -34,9 +39,8 @@ class RequestOptions:
                 f"{PIN_ARG} must be an integer from 0 to {most_in_view} (--kv-max-sink-tokens plus "
                 f"--kv-window), not {reprlib.repr(sink_tokens)}."
             )
-        return cls(
-            sink_tokens, _choice(given, PIN_MODE_ARG, PIN_MODES), _choice(given, OVERFLOW_ARG, OVERFLOW_MODES)
-        )
+        pin, overflow = _choice(given, PIN_MODE_ARG, PIN_MODES), _choice(given, OVERFLOW_ARG, OVERFLOW_MODES)
+        return cls(sink_tokens, pin, overflow, scores_prompt)
 
 
 def with_pin(extra_args: Mapping[str, Any] | None, pin: int) -> dict[str, Any]:
@@ -54,11 +58,15 @@ def _choice(given: Mapping[str, Any], name: str, choices: tuple[str, ...]) -> st
 
 def _check_name(name: object) -> None:
     """Other plugins' arguments pass. A near miss of ours would otherwise lose a pin in silence."""
-    if name in OPTION_NAMES or not isinstance(name, str) or not name.startswith(("kv_", "kv-")):
+    if name in OPTION_NAMES or not isinstance(name, str):
         return
-    if name in _SERVER_FLAGS:
+    spelling = re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+    if spelling in _SERVER_FLAGS and spelling not in OPTION_NAMES:
         raise PolicyError(
-            f"{name} cannot be set for one request. Start the server with {_SERVER_FLAGS[name]}."
+            f"{name} cannot be set for one request. Start the server with {_SERVER_FLAGS[spelling]}."
         )
-    if meant := difflib.get_close_matches(name, OPTION_NAMES, n=1, cutoff=0.8):
-        raise PolicyError(f"Unknown option {name}. Did you mean {meant[0]}?")
+    for option in OPTION_NAMES:
+        has_its_stem = spelling.startswith("_".join(option.split("_")[:2]))
+        is_close = spelling.startswith("kv") and difflib.get_close_matches(spelling, [option], cutoff=0.8)
+        if has_its_stem or is_close or f"kv_{spelling}" == option:
+            raise PolicyError(f"Unknown option {name}. Did you mean {option}?")

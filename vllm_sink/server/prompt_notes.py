@@ -1,24 +1,39 @@
-"""What admission must know of a prompt beyond its tokens. It travels on vLLM's engine input."""
+"""What admission must know of a prompt beyond its tokens, and what it decides. Both travel on the prompt."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from vllm_sink.server.chat import Chat
 from vllm_sink.server.truncation import Truncation
+from vllm_sink.server.view.view import View
+
+Prompt = dict[str, Any]
 
 _KEY = "kv_policy_notes"
 
 
+class Admitted(NamedTuple):
+    pin: int
+    """As asked for. Above the ceiling it is admitted only if the request ends before any of it is evicted."""
+    max_tokens: int
+    num_prompt: int
+    num_cut: int
+    """Tokens that were sent, and are not in the prompt."""
+
+
 @dataclass
 class PromptNotes:
-    chat: Chat | None = None
+    view: View | None = None
+    render: Callable[[View], Prompt] | None = None
+    """Renders another view of the same chat."""
     truncation: Truncation | None = None
-    default_max_tokens: int | None = None
-    """Set for an HTTP request that gave none, which vLLM's handlers fill with all of the stream limit."""
+    num_truncated: int = 0
+    admitted: Admitted | None = None
+    """Set for an HTTP request, whose handler replaces an omitted `max_tokens` before the engine sees it."""
 
     @staticmethod
-    def of(prompt: dict[str, Any]) -> "PromptNotes":
+    def of(prompt: Prompt) -> "PromptNotes":
         return prompt.get(_KEY) or PromptNotes()
 
-    def attach_to(self, prompt: dict[str, Any]) -> None:
+    def attach_to(self, prompt: Prompt) -> None:
         prompt[_KEY] = self

@@ -1,22 +1,57 @@
-"""The renderer of an engine with the policy on. It notes on each prompt what admission needs to know.
+"""The renderer of an engine with the policy on. It renders a chat's view, and takes notes for admission.
 
-vLLM's engine input keeps no trace of a chat's messages, from which the pin is found, and the stock renderer
-would truncate to the stream limit before the pin is known.
+vLLM's engine input keeps no trace of a chat's messages, and the stock renderer would truncate to the stream
+limit before the pin is known.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
+from vllm.renderers import ChatParams, TokenizeParams
+from vllm.renderers.chat_utils import has_non_text_content
 
-from vllm_sink.server.admission import Admission, Prompt
-from vllm_sink.server.prompt_notes import PromptNotes
-from vllm_sink.server.template_chat import TemplateChat
-from vllm_sink.server.truncation import defer_truncation
+from vllm_sink.server.limits.renderer import LimitedRenderer
+from vllm_sink.server.options import RequestOptions
+from vllm_sink.server.prompt_notes import Prompt, PromptNotes
+from vllm_sink.server.system_merging import Merge, merge_of
+from vllm_sink.server.template_ruler import TemplateRuler, listed, without_positions
+from vllm_sink.server.truncation import Truncation, defer_truncation, is_automatic
+from vllm_sink.server.view.chat import Chat
+from vllm_sink.server.view.choice import choose_view
+from vllm_sink.server.view.ruler import Measurements, serialize
+from vllm_sink.server.view.view import View
 
 
-class SinkRenderer(BaseRenderer):
+@dataclass(frozen=True)
+class ChatCall:
+    """What a route knows about the chat that it is rendering, and vLLM does not pass on to the renderer."""
+
+    options: RequestOptions = field(default_factory=RequestOptions)
+    only_counts: bool = False
+    merge_system: Merge | None = None
+
+
+_call: ContextVar[ChatCall] = ContextVar("chat_call", default=ChatCall())  # noqa: B039
+
+
+@contextmanager
+def calling(call: ChatCall) -> Iterator[None]:
+    token = _call.set(call)
+    try:
+        yield
+    finally:
+        _call.reset(token)
+
+
+class SinkRenderer(LimitedRenderer):
+    @cached_property
+    def measurements(self) -> Measurements:
+        return Measurements()
+
     def render_chat(
         self,
         conversations: Sequence[Any],
@@ -24,9 +59,11 @@ class SinkRenderer(BaseRenderer):
         tok_params: TokenizeParams | None = None,
         **kwargs: Any,
     ) -> Any:
-        with self._taking_notes(tok_params, conversations, chat_params) as (tok_params, rendered):
-            parsed, rendered[:] = super().render_chat(conversations, chat_params, tok_params, **kwargs)
-        return parsed, rendered
+        chats = _Chats(self, conversations, chat_params, tok_params, kwargs)
+        chats.choose_views()
+        with self.admission.explaining_stream_limit():
+            parsed, prompts = super().render_chat(*chats.arguments(chats.views), **kwargs)
+        return parsed, chats.noted(prompts)
 
     async def render_chat_async(
         self,
@@ -35,44 +72,95 @@ class SinkRenderer(BaseRenderer):
         tok_params: TokenizeParams | None = None,
         **kwargs: Any,
     ) -> Any:
-        with self._taking_notes(tok_params, conversations, chat_params) as (tok_params, rendered):
-            parsed, rendered[:] = await super().render_chat_async(
-                conversations, chat_params, tok_params, **kwargs
-            )
-        return parsed, rendered
+        chats = _Chats(self, conversations, chat_params, tok_params, kwargs)
+        await self.run_off_loop(chats.choose_views, chats.num_bytes)
+        with self.admission.explaining_stream_limit():
+            parsed, prompts = await super().render_chat_async(*chats.arguments(chats.views), **kwargs)
+        return parsed, chats.noted(prompts)
 
     def render_cmpl(
         self, prompts: Sequence[Any], tok_params: TokenizeParams | None = None, **kwargs: Any
     ) -> list[Prompt]:
-        with self._taking_notes(tok_params) as (tok_params, rendered):
-            rendered[:] = super().render_cmpl(prompts, tok_params, **kwargs)
-        return rendered
+        tok_params, truncation = defer_truncation(self, self.admission.policy, tok_params, is_chat=False)
+        with self.admission.explaining_stream_limit():
+            return _noted(super().render_cmpl(prompts, tok_params, **kwargs), truncation)
 
     async def render_cmpl_async(
         self, prompts: Sequence[Any], tok_params: TokenizeParams | None = None, **kwargs: Any
     ) -> list[Prompt]:
-        with self._taking_notes(tok_params) as (tok_params, rendered):
-            rendered[:] = await super().render_cmpl_async(prompts, tok_params, **kwargs)
-        return rendered
+        tok_params, truncation = defer_truncation(self, self.admission.policy, tok_params, is_chat=False)
+        with self.admission.explaining_stream_limit():
+            return _noted(await super().render_cmpl_async(prompts, tok_params, **kwargs), truncation)
 
-    @contextmanager
-    def _taking_notes(
+
+def _noted(prompts: list[Prompt], truncation: Truncation | None) -> list[Prompt]:
+    for prompt in prompts:
+        PromptNotes(truncation=truncation).attach_to(prompt)
+    return prompts
+
+
+class _Chats:
+    """The chats of one call of the renderer."""
+
+    def __init__(
         self,
+        renderer: SinkRenderer,
+        conversations: Sequence[Any],
+        chat_params: ChatParams,
         tok_params: TokenizeParams | None,
-        conversations: Sequence[Any] = (),
-        chat_params: ChatParams | None = None,
-    ) -> Iterator[tuple[TokenizeParams | None, list[Prompt]]]:
-        """Gives the parameters to render with, and a list for the rendered prompts."""
-        admission = Admission.of(self)
-        assert admission is not None
-        rendered: list[Prompt] = []
-        tok_params, truncation = defer_truncation(self, admission.policy, tok_params, bool(conversations))
-        with admission.explaining_stream_limit():
-            yield tok_params, rendered
-        for index, prompt in enumerate(rendered):
-            notes = PromptNotes(truncation=truncation)
-            if conversations:
-                special = (tok_params or self.default_chat_tok_params).add_special_tokens
-                salt = prompt.get("cache_salt")
-                notes.chat = TemplateChat(self, conversations[index], chat_params, special, salt)
-            notes.attach_to(prompt)
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._renderer, self._chat_params, self._kwargs = renderer, chat_params, kwargs
+        self._conversations = list(map(listed, conversations))
+        self._call = _call.get()
+        admission = renderer.admission
+        self._settings = admission.view_settings(self._call.options, is_automatic(renderer, tok_params))
+        self._tok_params, self._truncation = defer_truncation(renderer, admission.policy, tok_params, True)
+        self.views: list[View | None] = []
+
+    @property
+    def num_bytes(self) -> int:
+        return len(serialize(self._conversations))
+
+    def choose_views(self) -> None:
+        self.views = list(map(self._choose_view, self._conversations))
+
+    def arguments(self, views: Sequence[View | None]) -> tuple[list[Any], ChatParams, TokenizeParams | None]:
+        chats = [self._messages(view, sent) for view, sent in zip(views, self._conversations, strict=False)]
+        is_changed = any(view and view.is_changed for view in views)
+        return (
+            chats,
+            without_positions(self._chat_params) if is_changed else self._chat_params,
+            self._tok_params,
+        )
+
+    def noted(self, prompts: list[Prompt]) -> list[Prompt]:
+        for prompt, view in zip(prompts, self.views, strict=True):
+            PromptNotes(view, self._render_again, self._truncation).attach_to(prompt)
+        return prompts
+
+    def _choose_view(self, messages: list[Any]) -> View | None:
+        renderer = self._renderer
+        # Measuring would fetch a chat's media again and again, and such a chat must fit the cache.
+        if self._call.only_counts or (renderer.mm_processor is not None and has_non_text_content(messages)):
+            return None
+        ruler = TemplateRuler(
+            renderer,
+            renderer.measurements,
+            self._chat_params,
+            (self._tok_params or renderer.default_chat_tok_params).add_special_tokens,
+            (self._kwargs.get("prompt_extras") or {}).get("cache_salt"),
+            self._call.merge_system or merge_of(renderer, self._chat_params, messages),
+        )
+        return choose_view(Chat(messages, ruler), self._settings)
+
+    def _messages(self, view: View | None, sent: list[Any]) -> list[Any]:
+        if view is None:
+            return (self._call.merge_system or list)(sent)
+        return view.sent.ruler.as_rendered(view.messages)
+
+    def _render_again(self, view: View) -> Prompt:
+        renderer = self._renderer
+        with renderer.admission.explaining_stream_limit():
+            _, (prompt,) = super(SinkRenderer, renderer).render_chat(*self.arguments([view]), **self._kwargs)
+        return prompt

@@ -1,6 +1,7 @@
 """Truncation that cuts to the cache, not the stream limit, and spares the pin.
 
-The renderer would cut before the pin is known, so it is told to keep everything and admission cuts.
+The renderer would cut before the pin is known, so it is told to keep everything and admission cuts. A chat
+that asks for automatic truncation needs none: the window drops its history, and its view keeps to the limit.
 """
 
 from dataclasses import dataclass, replace
@@ -36,20 +37,27 @@ class Truncation:
             prompt["prompt"] = self.echo_tokenizer.decode(prompt["prompt_token_ids"])
 
 
+def is_automatic(renderer: BaseRenderer, params: TokenizeParams | None) -> bool:
+    return params is not None and (params.truncate_prompt_tokens or 0) < 0 and _cuts_left(renderer, params)
+
+
+def _cuts_left(renderer: BaseRenderer, params: TokenizeParams) -> bool:
+    return (params.truncation_side or getattr(renderer.tokenizer, "truncation_side", None)) == "left"
+
+
 def defer_truncation(
     renderer: BaseRenderer, policy: SinkPolicy, params: TokenizeParams | None, is_chat: bool
 ) -> tuple[TokenizeParams | None, Truncation | None]:
     """What the renderer should be given, and the cut that is then left for admission."""
     if params is None or params.truncate_prompt_tokens is None:
         return params, None
-    is_automatic = params.truncate_prompt_tokens < 0
-    if (params.truncation_side or getattr(renderer.tokenizer, "truncation_side", None)) != "left":
-        return replace(params, truncate_prompt_tokens=policy.cache - 1) if is_automatic else params, None
-    if not is_automatic and not is_chat:
+    limit = None if params.truncate_prompt_tokens < 0 else params.truncate_prompt_tokens
+    if not _cuts_left(renderer, params):
+        return replace(params, truncate_prompt_tokens=policy.cache - 1) if limit is None else params, None
+    if limit is None and is_chat:
+        return replace(params, truncate_prompt_tokens=None), None
+    if limit is not None and not is_chat:
         # "The last N tokens" of a plain prompt means just that.
         return params, None
-    truncation = Truncation(
-        limit=None if is_automatic else params.truncate_prompt_tokens,
-        echo_tokenizer=renderer.tokenizer if params.needs_detokenization else None,
-    )
+    truncation = Truncation(limit, echo_tokenizer=renderer.tokenizer if params.needs_detokenization else None)
     return replace(params, truncate_prompt_tokens=None, max_total_tokens=None), truncation

@@ -36,7 +36,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "pin": {
         "choices": PIN_MODES,
         "help": "What chats pin: 'system' (system prompt and tools), 'task' (the first user message too) or "
-        "'none'. Default: 'auto', which is 'task' with tools and 'system' without.",
+        "'none'. Default: 'auto', which pins the chat's opening and keeps an agent's current task in view.",
     },
     "max_sink_tokens": {
         "type": int,
@@ -46,7 +46,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "overflow": {
         "choices": OVERFLOW_MODES,
         "help": "What may be out of view when an answer starts: 'all', 'none', or the default 'history' "
-        "(anything but a chat's newest message).",
+        "(anything but what a chat asks). 'clip' is 'history' that shortens oversized input, not refuses it.",
     },
     "full_layers": {
         "type": layer_numbers,

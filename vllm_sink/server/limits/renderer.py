@@ -1,4 +1,8 @@
-"""Applies the limits on text wherever a renderer tokenises, online or offline."""
+"""Applies the limits on text wherever a renderer tokenises, online or offline.
+
+vLLM tokenises a text of many times max_model_len in one call, in a small pool of threads that all requests
+share, and goes on after the client has hung up.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -8,7 +12,6 @@ from typing import Any, TypeVar
 
 from vllm.renderers import BaseRenderer, ChatParams
 
-from vllm_sink.compat.patch import Patch
 from vllm_sink.server.admission import Admission
 from vllm_sink.server.limits.sizes import Sizes
 from vllm_sink.server.limits.text import Lanes, TextLimits, Work
@@ -83,12 +86,3 @@ class LimitedRenderer(BaseRenderer):
         lanes = Lanes(self.model_config.renderer_num_workers)
         self._resources.callback(lanes.shutdown)
         return lanes
-
-
-PATCH = Patch(
-    reason="vLLM tokenises a text of many times max_model_len in one call, in a small pool of threads that "
-    "all requests share, and goes on after the client has hung up.",
-    retire_when="The renderer tokenises in bounded steps.",
-    is_required=True,
-    renderer=LimitedRenderer,
-)

@@ -1,0 +1,263 @@
+"""Measure a chat by rendering a few of its messages with marks in them.
+
+No template is parsed and none is known by name. Counting up to a mark, where comparing with the real prompt
+would be simpler, keeps the pin whole when a template prints the time.
+"""
+
+import bisect
+import functools
+import itertools
+import json
+import operator
+import re
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
+
+from vllm_sink.server.system_merging import Merge
+from vllm_sink.server.view.ruler import Measurements, Message, Messages, Ruler, Unmeasurable
+
+logger = init_logger("vllm." + __name__)
+
+# Renderers give text, or token ids where they have no template (Mistral's tokenizers).
+Rendering = str | list[int]
+
+# No message can hold it; its fixed ends make every replica count alike.
+_MARK = f"qzx{secrets.token_hex(6)}n{{}}xzq"
+_MARKS = re.compile(_MARK.format(r"(\d+)"))
+_USER, _REPLY = {"role": "user", "content": "."}, {"role": "assistant", "content": "."}
+# Cohere's renderer looks these up by a message's place in the list, which a cut changes.
+_BY_POSITION = ("_messages_citations", "_tool_message_v2_content")
+
+
+class TemplateRuler(Ruler):
+    def __init__(
+        self,
+        renderer: BaseRenderer,
+        measurements: Measurements,
+        params: ChatParams,
+        add_special_tokens: bool,
+        cache_salt: str | None,
+        merge_system: Merge | None,
+    ) -> None:
+        self._renderer = renderer
+        self._params = without_positions(params)
+        self._add_special_tokens = add_special_tokens
+        self._cache_salt = cache_salt
+        self._merge_system = merge_system or list
+        super().__init__(measurements, (self._params, add_special_tokens, cache_salt, merge_system))
+
+    def as_rendered(self, messages: Messages) -> list[Message]:
+        return self._merge_system(messages)
+
+    def role(self, message: Message) -> str:
+        return message["role"]
+
+    def calls_tools(self, message: Message) -> bool:
+        return bool(message.get("tool_calls") or message.get("function_call"))
+
+    def say(self, role: str, text: str) -> Message:
+        return {"role": role, "content": text}
+
+    def texts(self, message: Message) -> list[str]:
+        return [text for text in map(_text_of, _parts(message)) if text is not None]
+
+    def edit_texts(self, message: Message, edit: Callable[[str], str]) -> Message:
+        return _with_parts(message, [_edited(part, edit) for part in _parts(message)])
+
+    def gathered_roles(self, standing: Messages, roles: Sequence[str]) -> list[str]:
+        later = [self.say(role, _MARK.format(number)) for number, role in enumerate(roles, 1)]
+        reply = self.say("assistant", _MARK.format(0))
+        _, marks = self._split([*standing, _USER, reply, *later, _USER, reply, _USER])
+        if marks.count(0) != 2:
+            raise Unmeasurable
+        in_place = list(itertools.takewhile(bool, marks[marks.index(0) + 1 :]))
+        return [role for number, role in enumerate(roles, 1) if number not in in_place]
+
+    def count(self, messages: Messages) -> int:
+        return self._count_all(self._render(messages), self._add_special_tokens)
+
+    def count_preamble(self, messages: Messages, has_later_user: bool) -> int:
+        return self._count_through([*messages, self.say("user", _MARK.format(0))], has_later_user)
+
+    def count_head(self, messages: Messages, has_later_user: bool) -> int:
+        # Some templates leave a kind of message out, so all that follow the last user's or reply are marked.
+        roles = [message["role"] for message in messages]
+        start = max(
+            (index + (role != "user") for index, role in enumerate(roles) if role in ("user", "assistant")),
+            default=0,
+        )
+        marked = [_marked(message, 0) for message in messages[start:]]
+        return self._count_through([*messages[:start], *marked], has_later_user)
+
+    def count_tail(self, standing: Messages, reply: Message | None, messages: Messages) -> int:
+        for marked in _marked_replies(reply):
+            pieces, marks = self._split([*standing, _USER, marked, *(messages or [_USER])])
+            if marks:
+                return self._count(pieces[-1])
+        raise Unmeasurable
+
+    def lengths(
+        self, standing: Messages, before: Messages, messages: Messages, is_last: bool, has_later_user: bool
+    ) -> list[int]:
+        """Mark number n + 1 ends message n. A message whose mark is not printed counts with the next."""
+        if before:
+            before = [*before[:-1], _marked(before[-1], 0)]
+        after = [_REPLY, _USER] if has_later_user else []
+        pieces, marks = self._split([*standing, *before, *_all_marked(messages), *after])
+        if before and 0 not in marks:
+            if len(before) == 1:
+                raise Unmeasurable
+            return self.lengths(standing, [_USER], messages, is_last, has_later_user)
+        if before:
+            pieces, marks = pieces[marks.index(0) :], marks[marks.index(0) :]
+        lengths, done = [0] * len(messages), 0
+        for piece, mark in zip(pieces, [*marks, len(messages)], strict=True):
+            if mark and lengths and (is_last or done < len(messages)):
+                lengths[max(mark, done) - 1] += self._count(piece)
+            done = max(done, mark)
+        return lengths
+
+    def _count_through(self, messages: Messages, has_later_user: bool) -> int:
+        pieces, marks = self._split([*messages, *([_REPLY, _USER] if has_later_user else [])])
+        if not marks:
+            raise Unmeasurable
+        return self._count(functools.reduce(operator.add, pieces[:-1]), self._add_special_tokens)
+
+    def _split(self, messages: Messages) -> tuple[Sequence[Rendering], list[int]]:
+        """What lies between the marks, and their numbers."""
+        rendering = self._render(messages)
+        if isinstance(rendering, str):
+            parts = _MARKS.split(rendering)
+            return parts[::2], list(map(int, parts[1::2]))
+        # A mark is letters and digits, which every vocabulary spells as themselves.
+        tokens = self._renderer.get_tokenizer().convert_ids_to_tokens(rendering, skip_special_tokens=False)
+        spellings = [token if isinstance(token, str) else token.decode("latin-1") for token in tokens]
+        ends = list(itertools.accumulate(map(len, spellings)))
+        pieces, marks, start = [], [], 0
+        for mark in _MARKS.finditer("".join(spellings)):
+            pieces.append(rendering[start : bisect.bisect_left(ends, mark.start()) + 1])
+            marks.append(int(mark[1]))
+            start = bisect.bisect(ends, mark.end())
+        return [*pieces, rendering[start:]], marks
+
+    def _render(self, messages: Messages) -> Rendering:
+        params = self._params
+        if messages[-1]["role"] != "assistant" and params.chat_template_kwargs.get("continue_final_message"):
+            options = {"add_generation_prompt": True, "continue_final_message": False}
+            params = replace(params, chat_template_kwargs=params.chat_template_kwargs | options)
+        try:
+            _, prompt = self._renderer.render_messages(self.as_rendered(list(map(_copy, messages))), params)
+        except Exception as error:  # A template is a program, and may raise anything.
+            logger.warning_once(
+                "Cannot find the parts of a chat with this template: %s.", type(error).__name__
+            )
+            raise Unmeasurable from error
+        return prompt.get("prompt_token_ids") or prompt["prompt"]
+
+    def _count(self, rendering: Rendering, add_special_tokens: bool = False) -> int:
+        """A text that is far longer than any request may be is counted only until that is clear."""
+        limit = size = self._renderer.model_config.max_model_len
+        while (count := self._count_all(rendering[: (size := 2 * size)], add_special_tokens)) <= limit:
+            if size >= len(rendering):
+                break
+        return count
+
+    def _count_all(self, rendering: Rendering, add_special_tokens: bool) -> int:
+        if not isinstance(rendering, str):
+            return len(rendering)
+        params = TokenizeParams(max_total_tokens=None, add_special_tokens=add_special_tokens)
+        extras = {"cache_salt": self._cache_salt}
+        (tokenized,) = self._renderer.render_cmpl([{"prompt": rendering}], params, prompt_extras=extras)
+        return len(tokenized["prompt_token_ids"])
+
+
+def without_positions(params: ChatParams) -> ChatParams:
+    """The messages themselves hold the same tool results, as text."""
+    kwargs = {name: value for name, value in params.chat_template_kwargs.items() if name not in _BY_POSITION}
+    return replace(params, chat_template_kwargs=kwargs)
+
+
+def listed(messages: Messages) -> list[Message]:
+    """Pydantic leaves some lists as iterators, which rendering a message once would use up."""
+    for message in messages:
+        for field in ("content", "tool_calls"):
+            if isinstance(message.get(field), Iterator):
+                message[field] = list(message[field])
+    return list(messages)
+
+
+def _copy(message: Message) -> Message:
+    """vLLM parses a call's arguments in place."""
+    if not isinstance(calls := message.get("tool_calls"), list):
+        return message
+    return {**message, "tool_calls": [_with_function(call) for call in calls]}
+
+
+def _with_function(call: Any, **fields: str) -> Any:
+    """A malformed call is left for the real rendering to refuse."""
+    is_valid = isinstance(call, dict) and isinstance(call.get("function"), dict)
+    return {**call, "function": {**call["function"], **fields}} if is_valid else call
+
+
+def _parts(message: Message) -> list[Any]:
+    content = message.get("content") or ""
+    return list(content) if isinstance(content, list | tuple) else [content]
+
+
+def _with_parts(message: Message, parts: list[Any]) -> Message:
+    is_list = bool(message.get("content")) and isinstance(message["content"], list | tuple)
+    return {**message, "content": parts if is_list else parts[0]}
+
+
+def _text_of(part: Any) -> str | None:
+    text = part.get("text") if isinstance(part, dict) else part
+    return text if isinstance(text, str) else None
+
+
+def _edited(part: Any, edit: Callable[[str], str]) -> Any:
+    if (text := _text_of(part)) is None:
+        return part
+    return {**part, "text": edit(text)} if isinstance(part, dict) else edit(text)
+
+
+def _marked(message: Message, number: int) -> Message:
+    """The mark goes before any white space at the end, which a template may trim."""
+
+    def mark(text: str) -> str:
+        stripped = text.rstrip()
+        return stripped + _MARK.format(number) + text[len(stripped) :]
+
+    *parts, last = _parts(message)
+    ending = (
+        [_edited(last, mark)] if _text_of(last) is not None else [last, {"type": "text", "text": mark("")}]
+    )
+    return _with_parts(message, [*parts, *ending])
+
+
+def _all_marked(messages: Messages) -> Iterator[Message]:
+    """Text beside a tool call can make a template leave the call out, so its end is marked in its result."""
+    follows_call = False
+    for number, message in enumerate(messages, 1):
+        if message.get("tool_calls"):
+            yield message
+        else:
+            first, *others = _parts(marked := _marked(message, number))
+            start = _MARK.format(number - 1) if follows_call else ""
+            yield _with_parts(marked, [_edited(first, start.__add__), *others])
+        follows_call = bool(message.get("tool_calls"))
+
+
+def _marked_replies(reply: Message | None) -> Iterator[Message]:
+    """What may stand for `reply`: tool results need their calls, which not all templates print."""
+    mark = _MARK.format(0)
+    if not (calls := reply and reply.get("tool_calls")):
+        yield {"role": "assistant", "content": mark}
+        return
+    marked = [_with_function(call, arguments=json.dumps({"mark": mark})) for call in calls]
+    yield {"role": "assistant", "content": "", "tool_calls": marked}
+    yield {"role": "assistant", "content": mark, "tool_calls": marked}
