@@ -49,7 +49,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     sizes = {
         "--cache": (1024, "tokens that a stream keeps"),
-        "--tokens": (100, "tokens that a stream generates"),
+        "--tokens": (50, "tokens that a stream generates"),
         "--repeats": (3, "runs of the lone stream"),
     }
     for flag, (default, meaning) in sizes.items():

@@ -110,11 +110,13 @@ class TorchPagedImpl(AttentionImpl):
         self, layer: torch.nn.Module, rows: torch.Tensor, tile: Tile, query: torch.Tensor
     ) -> torch.Tensor:
         """One softmax over the window, the pinned keys and the learned logits, joined by their sums."""
-        output, log_sum = self._softmax(layer, rows, tile, tile.window, query.to(product_dtype(query.dtype)))
+        dtype = product_dtype(query.dtype)
+        output, log_sum = self._softmax(layer, rows, tile, tile.window, query.to(dtype))
         if self.pinned is not None and tile.pinned is not None:
-            turned = tile.turn_back(query.float(), self.pinned.rotation)
+            turned = tile.turn_back(query.float(), self.pinned.rotation).to(dtype)
             pinned_output, pinned_log_sum = self._softmax(layer, rows, tile, tile.pinned, turned)
-            output = output.float().lerp_(pinned_output, (pinned_log_sum - log_sum).sigmoid_().unsqueeze(-1))
+            pinned_share = (pinned_log_sum - log_sum).sigmoid_().unsqueeze(-1)
+            output = output.float().lerp_(pinned_output.float(), pinned_share)
             if self.learned_sink_logits is not None:
                 log_sum = log_sum.logaddexp(pinned_log_sum)
         if self.learned_sink_logits is not None:

@@ -15,7 +15,7 @@ MIN_WEIGHTS = 2**16
 TYPICAL_ROWS = 16
 
 
-def _choose_kernel(original: Original, layer: torch.nn.Module, remove_weight: bool) -> None:
+def choose_kernel(original: Original, layer: torch.nn.Module, remove_weight: bool) -> None:
     original(layer, remove_weight)
     weight = layer.weight
     if weight.is_meta or weight.ndim != 2 or weight.numel() < MIN_WEIGHTS or is_compiled():
@@ -58,7 +58,7 @@ PATCH = Patch(
     is_required=False,
     wraps={
         # In this order: the first module takes the function from the second when it is imported.
-        "vllm.model_executor.layers.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm": _choose_kernel,
-        "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm": _choose_kernel,
+        "vllm.model_executor.layers.vocab_parallel_embedding:dispatch_cpu_unquantized_gemm": choose_kernel,
+        "vllm.model_executor.layers.utils:dispatch_cpu_unquantized_gemm": choose_kernel,
     },
 )

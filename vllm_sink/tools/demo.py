@@ -105,16 +105,14 @@ def run(args: argparse.Namespace) -> None:
 def _show(server: "Server", num_tokens: int) -> Stream:
     stream = Stream(_opening_pieces(server.client))
     num_blocks = -(-(len(stream.pieces) + num_tokens) // BLOCK_SIZE)
-    with Live(console=console, auto_refresh=False) as live:
+    with Live(console=console, get_renderable=lambda: _picture(stream, num_blocks), refresh_per_second=12):
         for piece in _continue_story(server.client, num_tokens):
             stream.pieces.append(piece)
             if len(stream.pieces) % TOKENS_PER_READING == 0:
                 stream.update(server.metrics())
                 if not console.is_terminal and len(stream.pieces) % (4 * BLOCK_SIZE) == 0:
                     say(_figures(stream))
-            live.update(_picture(stream, num_blocks), refresh=True)
         stream.update(server.metrics())
-        live.update(_picture(stream, num_blocks))
     return stream
 
 

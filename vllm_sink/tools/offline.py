@@ -24,7 +24,7 @@ from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.importing import lasting_imports
 from vllm_sink.tools.loading import load_tokenizer, loading, quiet_libraries
 from vllm_sink.tools.output import progress_bars, status_console
-from vllm_sink.tools.processes import lead_group, stop_group, vllm_environment
+from vllm_sink.tools.processes import has_gpu, lead_group, stop_group, vllm_environment
 from vllm_sink.tools.server import failure_in
 
 # Scoring is all prefill, where compiling and CUDA graphs would cost more at start-up than they save.
@@ -77,6 +77,8 @@ class Scorer:
         with loading(model):
             self.config = config = arguments.create_model_config()
         self.tokenizer = load_tokenizer(config.tokenizer, config.tokenizer_revision, config.trust_remote_code)
+        if not has_gpu():
+            _import_cpu_engine()
 
     def score(self, label: str, flags: Sequence[str], prompts: Sequence[Prompt]) -> Iterator[Scores]:
         """Start an engine with these flags as well, and yield each prompt's scores under a progress bar."""
@@ -89,6 +91,18 @@ class Scorer:
                 if not np.isfinite(message.logprobs).all():
                     raise UserError(f"The model overflowed under {label}. Try --dtype bfloat16 or float32.")
                 yield message
+
+
+def _import_cpu_engine() -> None:
+    """Once, instead of in each child. A GPU's worker might initialise CUDA, which rules forking out."""
+    with lasting_imports():
+        import vllm_sink.cpu.worker  # noqa: F401
+
+        # isort: split
+        import vllm.entrypoints.cli.launch
+        import vllm.model_executor.models.transformers.causal
+
+        vllm.platforms.current_platform.register_triton_kernel_overrides()
 
 
 @contextmanager
