@@ -52,7 +52,10 @@ def token_times(server: Server, prompt: list[int], num_output: int) -> list[floa
         "timings_per_token": True,
     }
     times: list[float] = []
-    with server.client.stream("POST", "/v1/completions", json=body) as response:
+    # llama.cpp hangs up after a stream without saying so.
+    with server.client.stream(
+        "POST", "/v1/completions", json=body, headers={"Connection": "close"}
+    ) as response:
         if response.is_error:
             raise UserError(f"A benchmark request failed: {response.read().decode()}")
         for line in response.iter_lines():
