@@ -111,42 +111,43 @@ class TorchPagedImpl(AttentionImpl):
     ) -> torch.Tensor:
         """One softmax over the window, the pinned keys and the learned logits, joined by their sums."""
         dtype = product_dtype(query.dtype)
-        output, log_sum = self._softmax(layer, rows, tile, tile.window, query.to(dtype))
+        parts = [self._softmax(layer, rows, tile.window, self._by_head(query, tile).to(dtype))]
         if self.pinned is not None and tile.pinned is not None:
-            turned = tile.turn_back(query.float(), self.pinned.rotation).to(dtype)
-            pinned_output, pinned_log_sum = self._softmax(layer, rows, tile, tile.pinned, turned)
-            pinned_share = (pinned_log_sum - log_sum).sigmoid_().unsqueeze(-1)
-            output = output.float().lerp_(pinned_output.float(), pinned_share)
-            if self.learned_sink_logits is not None:
-                log_sum = log_sum.logaddexp(pinned_log_sum)
-        if self.learned_sink_logits is not None:
-            logits = self.learned_sink_logits.view(output.shape[1], -1)
-            output = output * (log_sum - logits).sigmoid_().unsqueeze(-1)
-        return output
+            turned = tile.turn_back(query.float(), self.pinned.rotation)
+            parts.append(self._softmax(layer, rows, tile.pinned, self._by_head(turned, tile).to(dtype)))
+        if self.learned_sink_logits is None and len(parts) == tile.window.num_parts == 1:
+            return parts[0][0]
+        outputs, log_sums = map(torch.cat, zip(*parts, strict=True))
+        by_part = (-1, tile.num_sequences, *log_sums.shape[1:], 1)
+        log_sums = log_sums.view(by_part)
+        if self.learned_sink_logits is None:
+            shares = log_sums.softmax(0)
+        else:
+            logits = self.learned_sink_logits.view(outputs.shape[1], -1, 1)
+            shares = (log_sums - log_sums.logsumexp(0).logaddexp(logits)).exp()
+        return (outputs.view(*by_part[:-1], self.head_size) * shares).sum(0)
 
     def _softmax(
-        self, layer: torch.nn.Module, rows: torch.Tensor, tile: Tile, keys: Keys, query: torch.Tensor
+        self, layer: torch.nn.Module, rows: torch.Tensor, keys: Keys, query: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The output and the log-sum-exp of the scores, both laid out by `_by_head`."""
-        read = (
-            rows.index_select(0, keys.cache_rows)
-            .view(tile.num_sequences, -1, *rows.shape[1:])
-            .transpose(1, 2)
-        )
+        """The output and the log-sum-exp of the scores, laid out as the query, once for each part."""
+        if keys.num_parts > 1:
+            query = query.expand(keys.num_parts, -1, -1, -1)
+        read = rows.index_select(0, keys.cache_rows).view(query.shape[0], -1, *rows.shape[1:]).transpose(1, 2)
         if read.element_size() > 1:
             key, value = read.to(query.dtype).chunk(2, dim=-1)
         else:
             query, (key, value) = query.float(), read.view(FP8).float().chunk(2, dim=-1)
             key, value = key * layer._k_scale.view(-1, 1, 1), value * layer._v_scale.view(-1, 1, 1)
-        return attend(self._by_head(query, tile), key, value, keys.mask, self.scale, self.logits_soft_cap)
+        return attend(query, key, value, keys.mask, self.scale, self.logits_soft_cap)
 
     def _by_head(self, tokens: torch.Tensor, tile: Tile) -> torch.Tensor:
         """A view as `[sequences, heads, queries, head_size]`.
 
         In a decode, the heads that share their keys pose as the queries of one head, which reads them once.
         """
-        if len(tokens) == tile.num_sequences:
-            return tokens.view(len(tokens), self.num_kv_heads, -1, self.head_size)
+        if tokens.shape[0] == tile.num_sequences:
+            return tokens.view(tile.num_sequences, self.num_kv_heads, -1, self.head_size)
         return tokens.view(tile.num_sequences, -1, self.num_heads, self.head_size).transpose(1, 2)
 
 

@@ -14,6 +14,8 @@ from vllm_sink.kernels.sink_layer import Sinks
 MAX_QUERIES = 128
 # Sequences share a tile while the copy of their keys stays small enough for the CPU's cache.
 MAX_KEYS = 4096
+# A lone decode is divided among the threads, in parts of at least so many keys.
+MIN_PART_KEYS = 256
 # Up to so many queries are turned by matrices, which takes one operation a layer.
 MAX_TURN_MATRICES = 16
 # Finite, so that a query that sees none of the pinned keys gives them no weight, instead of NaN.
@@ -44,6 +46,8 @@ class Keys:
     cache_rows: torch.Tensor
     mask: torch.Tensor | None
     """`[sequences, 1, queries, keys]`, to be added to the scores."""
+    num_parts: int
+    """If more than one, there is one sequence, whose parts stand in the place of the sequences."""
 
 
 @dataclass
@@ -60,7 +64,7 @@ class Tile:
 
     def turn_back(self, query: torch.Tensor, rotation: Rotation) -> torch.Tensor:
         """Float32 `[tokens, heads, head_size]` queries, as the pinned keys must see them."""
-        if len(query) > MAX_TURN_MATRICES:
+        if query.shape[0] > MAX_TURN_MATRICES:
             return rotation.apply(query, self.turns)
         if rotation not in self._matrices:
             identity = torch.eye(query.shape[-1], dtype=torch.float32).repeat(len(query), 1, 1)
@@ -112,18 +116,23 @@ class Batch:
         positions = first_positions + np.arange(num_queries)[:, None]
         last_positions = positions[:, -1:]
 
-        def keys_at(key_positions: np.ndarray, is_visible: np.ndarray) -> Keys:
+        def keys_at(key_positions: np.ndarray, is_visible: np.ndarray, num_parts: int = 1) -> Keys:
             # A slot that no query sees may hold NaN, which a mask does not stop. The newest token's cannot.
             read = np.where(is_visible.any(axis=1, keepdims=True), key_positions, last_positions)
             columns, offsets = np.divmod(read, cache.block_size)
             blocks = self.block_table.numpy()[rows, columns].astype(np.int64)
             cache_rows = blocks * cache.rows_a_block + offsets * cache.rows_a_token
-            mask = None if is_visible.all() else torch.from_numpy(~is_visible[:, None] * HIDDEN)
-            return Keys(torch.from_numpy(cache_rows.ravel()), mask)
+            is_hidden = ~is_visible.reshape(len(runs) * num_parts, 1, num_queries, -1)
+            mask = torch.from_numpy(is_hidden * HIDDEN) if is_hidden.any() else None
+            return Keys(torch.from_numpy(cache_rows.ravel()), mask, num_parts)
 
         starts = np.maximum(first_positions - (window - 1), 0)
-        recent = starts + np.arange((last_positions - starts).max() + 1)
-        in_window = keys_at(recent, (recent <= positions) & (recent > positions - window))
+        num_keys = int((last_positions - starts).max()) + 1
+        num_parts = (
+            max(1, min(torch.get_num_threads(), num_keys // MIN_PART_KEYS)) if positions.size == 1 else 1
+        )
+        recent = starts + np.arange(num_keys + -num_keys % num_parts)
+        in_window = keys_at(recent, (recent <= positions) & (recent > positions - window), num_parts)
         tile = Tile(slice(first_token, first_token + len(runs) * num_queries), len(runs), in_window)
         if sinks is None:
             return tile
