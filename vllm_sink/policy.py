@@ -7,6 +7,8 @@ from typing import Any, Self
 SETTINGS_KEY = "kv_policy"
 RESOLVED_KEY = "kv_policy_resolved"
 PIN_ARG = "kv_sink_tokens"
+# Set by the server alone: the next turn will go back this much further than the rewind margin.
+REWIND_ARG = "kv_rewound_tokens"
 # The scheduler sets this beside the pin, because vLLM does not send `cache_salt` to the workers.
 SALTED_ARG = "kv_is_salted"
 
@@ -47,6 +49,7 @@ class Settings:
     overflow: str = "history"
     full_layers: tuple[int, ...] = ()
     horizon_windows: int | None = None
+    recall_tokens: int = 0
 
     @classmethod
     def parse(cls, given: object) -> Self:
@@ -89,6 +92,10 @@ class Settings:
                 f"--kv-max-sink-tokens {self.max_sink_tokens} is below --kv-sink-tokens {self.sink_tokens}. "
                 "Raise the first or lower the second."
             )
+        if self.recall_tokens > window:
+            raise PolicyError(
+                f"--kv-recall-tokens {self.recall_tokens} must fit in --kv-window {window}. Lower the first."
+            )
         default_ceiling = max(self.sink_tokens, min(window, trained_length // 2))
         return SinkPolicy(
             sink_tokens=self.sink_tokens,
@@ -100,6 +107,7 @@ class Settings:
             overflow=self.overflow,
             full_layers=self.full_layers,
             horizon_windows=self.horizon_windows,
+            recall_tokens=self.recall_tokens,
         )
 
     def _resolve_stream_limit(self, cache: int, max_model_len: int, trained_length: int) -> int:
@@ -126,7 +134,7 @@ def _check_setting(key: str, value: object) -> None:
         valid = isinstance(value, list | tuple) and all(map(is_count, value))
         expected = "a list of layer numbers, counted from 0"
     else:
-        minimum = 0 if key.endswith("sink_tokens") else 1
+        minimum = 0 if key.endswith("_tokens") else 1
         valid, expected = is_count(value, minimum), f"an integer of at least {minimum}"
     if not valid:
         raise PolicyError(f"{flag_for(key)} must be {expected}, not {value!r}.")
@@ -149,6 +157,7 @@ class SinkPolicy:
     overflow: str = "history"
     full_layers: tuple[int, ...] = ()
     horizon_windows: int | None = None
+    recall_tokens: int = 0
 
     @classmethod
     def of(cls, vllm_config: Any) -> Self | None:
@@ -189,3 +198,9 @@ class SinkPolicy:
 def rewind_margin(window: int) -> int:
     """How many tokens before a prompt's or a reply's end a later request may differ and still hit."""
     return max(256, window // 8)
+
+
+def rewound_tokens(extra_args: Mapping[str, Any] | None) -> int:
+    """What a request adds to its rewind margin."""
+    num_tokens: Any = (extra_args or {}).get(REWIND_ARG)
+    return num_tokens if is_count(num_tokens) else 0

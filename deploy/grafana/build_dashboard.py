@@ -13,7 +13,10 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 DATASOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 # Grafana escapes the values of a multi-value variable for a regular expression.
 SELECTED = '{job=~"$job",model_name=~"$model_name"}'
-SETTINGS = "sink_tokens, window, stream_limit, max_sink_tokens, pin, overflow, full_layers, horizon_windows"
+SETTINGS = (
+    "sink_tokens, window, stream_limit, max_sink_tokens, pin, overflow, recall_tokens, full_layers, "
+    "horizon_windows"
+)
 
 
 def total(metric: str) -> str:

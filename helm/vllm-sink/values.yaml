@@ -13,6 +13,7 @@ policy:
   pin: null
   maxSinkTokens: null
   overflow: null
+  recallTokens: null
   fullLayers: null
   horizonWindows: null
 

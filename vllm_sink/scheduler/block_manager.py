@@ -12,7 +12,7 @@ from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheGroup, ManagerConfig
 from vllm.v1.request import Request
 
-from vllm_sink.policy import rewind_margin
+from vllm_sink.policy import rewind_margin, rewound_tokens
 from vllm_sink.scheduler.block_hashes import PinnedHashes
 from vllm_sink.scheduler.prefix_hit import find_resumable_blocks
 from vllm_sink.scheduler.retention import RewindMargin
@@ -34,6 +34,8 @@ class _Stream:
     margin: RewindMargin
     pinned: int
     first_live: int
+    prompt_margin: int
+    """Blocks that stay cached below the window at the prompt's end."""
     first_own: int = 0
     """Earlier blocks came from the prefix cache."""
     first_exact: int = 0
@@ -110,7 +112,10 @@ class SinkManager(SlidingWindowManager):
         """Called before each admission, because vLLM passes most methods only the request's id."""
         pinned = _count_pinned_blocks(self.manager_config, request.block_hashes, self.block_size)
         margin = RewindMargin(self.block_pool, self._margin_blocks)
-        self._streams[request.request_id] = _Stream(request, margin, pinned, first_live=pinned)
+        rewound = cdiv(rewound_tokens(request.sampling_params.extra_args), self.block_size)
+        self._streams[request.request_id] = _Stream(
+            request, margin, pinned, pinned, self._margin_blocks + rewound
+        )
 
     def get_num_blocks_to_allocate(
         self,
@@ -265,7 +270,7 @@ class SinkManager(SlidingWindowManager):
             return True
         # A streaming-input session moves its prompt's end with every chunk, and is never sent again.
         below_prompt_end = request.num_prompt_tokens // self.block_size - index
-        if not request.resumable and 0 < below_prompt_end <= window_blocks + self._margin_blocks + 1:
+        if not request.resumable and 0 < below_prompt_end <= window_blocks + stream.prompt_margin + 1:
             return True
         if 0 < request.shared_prefix_boundary // self.block_size - index <= window_blocks:
             return True

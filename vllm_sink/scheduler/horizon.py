@@ -12,7 +12,7 @@ from vllm.utils.math_utils import round_down, round_up
 from vllm.v1.kv_cache_interface import KVCacheGroup
 from vllm.v1.request import Request
 
-from vllm_sink.policy import SinkPolicy, rewind_margin
+from vllm_sink.policy import SinkPolicy, rewind_margin, rewound_tokens
 from vllm_sink.scheduler.block_manager import SinkManager
 
 # Models with these settings run each layer several times.
@@ -62,6 +62,7 @@ class Horizon:
         if request.mm_features or request.prompt_embeds is not None:
             return None
         # The bound on cache hits is the first token whose logits are needed, prompt logprobs included.
-        target = round_down(request.get_max_cache_hit_length() - self.run_up, self.alignment)
+        run_up = self.run_up + rewound_tokens(request.sampling_params.extra_args)
+        target = round_down(request.get_max_cache_hit_length() - run_up, self.alignment)
         departure = round_up(max(request.block_hashes.pinned_tokens, num_computed_tokens + 1), self.alignment)
         return Jump(departure, target) if target > departure else None

@@ -10,7 +10,7 @@ from vllm.renderers import BaseRenderer
 from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 
-from vllm_sink.policy import PIN_ARG, PolicyError, SinkPolicy
+from vllm_sink.policy import PIN_ARG, REWIND_ARG, PolicyError, SinkPolicy
 from vllm_sink.scheduler.capacity import granted_pin, pin_ceiling
 from vllm_sink.scheduler.horizon import configured_reach
 from vllm_sink.server import bounds
@@ -18,7 +18,6 @@ from vllm_sink.server.bounds import Bound
 from vllm_sink.server.metrics.request_counts import Reason, count_refusal, count_request
 from vllm_sink.server.options import PIN_MODE_ARG, RequestOptions, with_pin
 from vllm_sink.server.prompt_notes import Admitted, Prompt, PromptNotes
-from vllm_sink.server.view.choice import choose_view
 from vllm_sink.server.view.settings import ViewSettings
 from vllm_sink.server.view.view import Question, View
 
@@ -45,7 +44,7 @@ class Admission:
 
     def parse_options(self, extra_args: ExtraArgs, scores_prompt: bool = False) -> RequestOptions:
         try:
-            return RequestOptions.parse(extra_args, self.ceiling + self.policy.window, scores_prompt)
+            return RequestOptions.parse(extra_args, self.ceiling, self.policy.window, scores_prompt)
         except PolicyError as error:
             self.refuse("bad_argument", str(error), "vllm_xargs")
 
@@ -62,6 +61,7 @@ class Admission:
             min_pin=self._pin_count(options),
             overflow="history" if may_truncate and overflow == "none" else overflow,
             horizon=None if options.scores_prompt else configured_reach(self.renderer.model_config, policy),
+            recall_tokens=policy.recall_tokens if options.recall_tokens is None else options.recall_tokens,
             may_truncate=may_truncate,
         )
 
@@ -106,6 +106,9 @@ class Admission:
         self._count(prompt, admitted)
         settled = copy.copy(params)
         settled.extra_args = with_pin(params.extra_args, self.granted(admitted.pin))
+        settled.extra_args.pop(REWIND_ARG, None)
+        if (view := PromptNotes.of(prompt).view) and view.note:
+            settled.extra_args[REWIND_ARG] = view.num_rewound
         settled.max_tokens = min(admitted.max_tokens, params.max_tokens or admitted.max_tokens)
         return settled
 
@@ -143,12 +146,12 @@ class Admission:
     def _settle_view(self, prompt: Prompt, options: RequestOptions) -> View | None:
         """Offline, a chat is rendered under the server's settings, before its own options are known."""
         notes = PromptNotes.of(prompt)
-        if notes.view is None or notes.render is None:
+        if notes.view is None or notes.choose is None or notes.render is None:
             return None
         settings = self.view_settings(options, notes.view.settings.may_truncate)
         if settings != notes.view.settings:
-            earlier, notes.view = notes.view, choose_view(notes.view.sent, settings)
-            if earlier.is_changed or notes.view.is_changed:
+            earlier, notes.view = notes.view, notes.choose(settings)
+            if any(view.is_changed or view.note for view in (earlier, notes.view)):
                 prompt.update(notes.render(notes.view))
                 notes.num_truncated = 0
         return notes.view

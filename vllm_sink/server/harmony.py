@@ -16,10 +16,8 @@ from vllm_sink.compat.patch import Original, Patch
 from vllm_sink.server.harmony_ruler import HarmonyRuler
 from vllm_sink.server.http_admission import only_counts
 from vllm_sink.server.options import RequestOptions
-from vllm_sink.server.prompt_notes import Prompt, PromptNotes
+from vllm_sink.server.prompt_notes import Chooser, Prompt, PromptNotes
 from vllm_sink.server.truncation import defer_truncation, is_automatic
-from vllm_sink.server.view.chat import Chat
-from vllm_sink.server.view.choice import choose_view
 from vllm_sink.server.view.view import View
 
 
@@ -31,18 +29,20 @@ class _Rendering:
     options: RequestOptions
     tok_params: TokenizeParams | None
     cache_salt: str | None
+    chooser: Chooser | None = None
     view: View | None = None
 
     def choose(self, messages: list[Any]) -> list[Any]:
         renderer = self.renderer
         settings = renderer.admission.view_settings(self.options, is_automatic(renderer, self.tok_params))
         ruler = HarmonyRuler(renderer.measurements, scope=self.cache_salt)
-        self.view = choose_view(Chat(list(messages), ruler), settings)
+        self.chooser = chooser = renderer.view_chooser(list(messages), ruler, self.cache_salt)
+        self.view = chooser(settings)
         return list(self.view.messages)
 
     def note_on(self, prompt: Prompt) -> None:
         _, truncation = defer_truncation(self.renderer, self.renderer.admission.policy, self.tok_params, True)
-        PromptNotes(self.view, _render_again, truncation).attach_to(prompt)
+        PromptNotes(self.view, self.chooser, _render_again, truncation).attach_to(prompt)
 
 
 _rendering: ContextVar[_Rendering | None] = ContextVar("harmony_rendering", default=None)

@@ -23,6 +23,10 @@ class HarmonyRuler(Ruler):
     def texts(self, message: Message) -> list[str]:
         return [part.text for part in message.content if isinstance(part, TextContent)]
 
+    def calls(self, message: Message) -> list[str]:
+        """A call's arguments are its text."""
+        return []
+
     def edit_texts(self, message: Message, edit: Callable[[str], str]) -> Message:
         content = [
             TextContent(text=edit(part.text)) if isinstance(part, TextContent) else part

@@ -7,16 +7,22 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_sink.compat.patch import Original, Patch
-from vllm_sink.server.report import Report, total_counts
+from vllm_sink.server.report import Report, total
 
 _STATE_KEY = "kv_policy_headers"
+# Proxies such as nginx take 4 KiB of headers by default.
+_MAX_LISTED = 256
 
 
 def set_headers(raw_request: Any, reports: list[Report]) -> None:
     """The counts are those of the answer's start, since the headers go out before it."""
-    counts = total_counts([report.counts(report.num_prompt) for report in reports])
-    headers = {f"x-{name.replace('_', '-')}": str(count) for name, count in counts.items()}
+    fields = total([report.fields(report.num_prompt) for report in reports])
+    headers = {f"x-{name.replace('_', '-')}": _as_text(value) for name, value in fields.items()}
     setattr(raw_request.state, _STATE_KEY, headers)
+
+
+def _as_text(value: int | list[int]) -> str:
+    return ",".join(map(str, value[-_MAX_LISTED:])) if isinstance(value, list) else str(value)
 
 
 class ReportHeaders:

@@ -11,7 +11,8 @@ from vllm_sink.policy import OVERFLOW_MODES, PIN_ARG, PIN_MODES, PolicyError, Se
 
 PIN_MODE_ARG = "kv_pin"
 OVERFLOW_ARG = "kv_overflow"
-OPTION_NAMES = (PIN_ARG, PIN_MODE_ARG, OVERFLOW_ARG)
+RECALL_ARG = "kv_recall_tokens"
+OPTION_NAMES = (PIN_ARG, PIN_MODE_ARG, OVERFLOW_ARG, RECALL_ARG)
 
 _SERVER_FLAGS = {flag[2:].replace("-", "_"): flag for flag in (flag_for(f.name) for f in fields(Settings))}
 
@@ -23,30 +24,37 @@ class RequestOptions:
     sink_tokens: int | None = None
     pin: str | None = None
     overflow: str | None = None
+    recall_tokens: int | None = None
     scores_prompt: bool = False
     """Prompt logprobs are wanted, so every token's context matters and not only the answer's."""
 
     @classmethod
     def parse(
-        cls, extra_args: Mapping[str, Any] | None, most_in_view: int, scores_prompt: bool = False
+        cls, extra_args: Mapping[str, Any] | None, ceiling: int, window: int, scores_prompt: bool
     ) -> Self:
         given = extra_args or {}
         for name in given:
             _check_name(name)
-        sink_tokens = given.get(PIN_ARG)
-        if sink_tokens is not None and not (is_count(sink_tokens) and sink_tokens <= most_in_view):
-            raise PolicyError(
-                f"{PIN_ARG} must be an integer from 0 to {most_in_view} (--kv-max-sink-tokens plus "
-                f"--kv-window), not {reprlib.repr(sink_tokens)}."
-            )
-        pin, overflow = _choice(given, PIN_MODE_ARG, PIN_MODES), _choice(given, OVERFLOW_ARG, OVERFLOW_MODES)
-        return cls(sink_tokens, pin, overflow, scores_prompt)
+        return cls(
+            _count(given, PIN_ARG, ceiling + window, "--kv-max-sink-tokens plus --kv-window"),
+            _choice(given, PIN_MODE_ARG, PIN_MODES),
+            _choice(given, OVERFLOW_ARG, OVERFLOW_MODES),
+            _count(given, RECALL_ARG, window, "--kv-window"),
+            scores_prompt,
+        )
 
 
 def with_pin(extra_args: Mapping[str, Any] | None, pin: int) -> dict[str, Any]:
     """A copy in which the pin is settled: a count, with no mode left to raise it."""
     others = {name: value for name, value in (extra_args or {}).items() if name != PIN_MODE_ARG}
     return {**others, PIN_ARG: pin}
+
+
+def _count(given: Mapping[str, Any], name: str, most: int, cause: str) -> int | None:
+    value = given.get(name)
+    if value is None or (is_count(value) and value <= most):
+        return value
+    raise PolicyError(f"{name} must be an integer from 0 to {most} ({cause}), not {reprlib.repr(value)}.")
 
 
 def _choice(given: Mapping[str, Any], name: str, choices: tuple[str, ...]) -> str | None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vllm_sink.server.truncation import Truncation
+from vllm_sink.server.view.settings import ViewSettings
 from vllm_sink.server.view.view import View
 
 Prompt = dict[str, Any]
+Chooser = Callable[[ViewSettings], View]
 
 _KEY = "kv_policy_notes"
 
@@ -24,8 +26,9 @@ class Admitted(NamedTuple):
 @dataclass
 class PromptNotes:
     view: View | None = None
+    choose: Chooser | None = None
     render: Callable[[View], Prompt] | None = None
-    """Renders another view of the same chat."""
+    """These two give the same chat another view."""
     truncation: Truncation | None = None
     num_truncated: int = 0
     admitted: Admitted | None = None

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from vllm.renderers import ChatParams, TokenizeParams
@@ -16,13 +16,16 @@ from vllm.renderers.chat_utils import has_non_text_content
 
 from vllm_sink.server.limits.renderer import LimitedRenderer
 from vllm_sink.server.options import RequestOptions
-from vllm_sink.server.prompt_notes import Prompt, PromptNotes
+from vllm_sink.server.prompt_notes import Chooser, Prompt, PromptNotes
+from vllm_sink.server.recall.history import SentHistory
+from vllm_sink.server.recall.note import Recall
 from vllm_sink.server.system_merging import Merge, merge_of
 from vllm_sink.server.template_ruler import TemplateRuler, listed, without_positions
 from vllm_sink.server.truncation import Truncation, defer_truncation, is_automatic
 from vllm_sink.server.view.chat import Chat
 from vllm_sink.server.view.choice import choose_view
-from vllm_sink.server.view.ruler import Measurements, serialize
+from vllm_sink.server.view.recall import Note, Search
+from vllm_sink.server.view.ruler import Measurements, Messages, Ruler, serialize
 from vllm_sink.server.view.view import View
 
 
@@ -51,6 +54,16 @@ class SinkRenderer(LimitedRenderer):
     @cached_property
     def measurements(self) -> Measurements:
         return Measurements()
+
+    def view_chooser(self, messages: Messages, ruler: Ruler, cache_salt: object) -> Chooser:
+        def recall(search: Search) -> Note | None:
+            return self._recall.note(SentHistory(messages, ruler, cache_salt), search)
+
+        return partial(choose_view, Chat(messages, ruler), recaller=recall)
+
+    @cached_property
+    def _recall(self) -> Recall:
+        return Recall(self.get_tokenizer())
 
     def render_chat(
         self,
@@ -116,6 +129,7 @@ class _Chats:
         admission = renderer.admission
         self._settings = admission.view_settings(self._call.options, is_automatic(renderer, tok_params))
         self._tok_params, self._truncation = defer_truncation(renderer, admission.policy, tok_params, True)
+        self._choosers: list[Chooser | None] = []
         self.views: list[View | None] = []
 
     @property
@@ -123,7 +137,8 @@ class _Chats:
         return len(serialize(self._conversations))
 
     def choose_views(self) -> None:
-        self.views = list(map(self._choose_view, self._conversations))
+        self._choosers = list(map(self._chooser, self._conversations))
+        self.views = [choose and choose(self._settings) for choose in self._choosers]
 
     def arguments(self, views: Sequence[View | None]) -> tuple[list[Any], ChatParams, TokenizeParams | None]:
         chats = [self._messages(view, sent) for view, sent in zip(views, self._conversations, strict=False)]
@@ -135,24 +150,25 @@ class _Chats:
         )
 
     def noted(self, prompts: list[Prompt]) -> list[Prompt]:
-        for prompt, view in zip(prompts, self.views, strict=True):
-            PromptNotes(view, self._render_again, self._truncation).attach_to(prompt)
+        for prompt, view, choose in zip(prompts, self.views, self._choosers, strict=True):
+            PromptNotes(view, choose, self._render_again, self._truncation).attach_to(prompt)
         return prompts
 
-    def _choose_view(self, messages: list[Any]) -> View | None:
+    def _chooser(self, messages: list[Any]) -> Chooser | None:
         renderer = self._renderer
         # Measuring would fetch a chat's media again and again, and such a chat must fit the cache.
         if self._call.only_counts or (renderer.mm_processor is not None and has_non_text_content(messages)):
             return None
+        cache_salt = (self._kwargs.get("prompt_extras") or {}).get("cache_salt")
         ruler = TemplateRuler(
             renderer,
             renderer.measurements,
             self._chat_params,
             (self._tok_params or renderer.default_chat_tok_params).add_special_tokens,
-            (self._kwargs.get("prompt_extras") or {}).get("cache_salt"),
+            cache_salt,
             self._call.merge_system or merge_of(renderer, self._chat_params, messages),
         )
-        return choose_view(Chat(messages, ruler), self._settings)
+        return renderer.view_chooser(messages, ruler, cache_salt)
 
     def _messages(self, view: View | None, sent: list[Any]) -> list[Any]:
         if view is None:

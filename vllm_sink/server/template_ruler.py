@@ -66,6 +66,10 @@ class TemplateRuler(Ruler):
     def texts(self, message: Message) -> list[str]:
         return [text for text in map(_text_of, _parts(message)) if text is not None]
 
+    def calls(self, message: Message) -> list[str]:
+        functions = (call.get("function") or {} for call in message.get("tool_calls") or ())
+        return [f"{function.get('name')}({_as_json(function.get('arguments'))})" for function in functions]
+
     def edit_texts(self, message: Message, edit: Callable[[str], str]) -> Message:
         return _with_parts(message, [_edited(part, edit) for part in _parts(message)])
 
@@ -202,6 +206,10 @@ def _with_function(call: Any, **fields: str) -> Any:
     """A malformed call is left for the real rendering to refuse."""
     is_valid = isinstance(call, dict) and isinstance(call.get("function"), dict)
     return {**call, "function": {**call["function"], **fields}} if is_valid else call
+
+
+def _as_json(arguments: object) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
 def _parts(message: Message) -> list[Any]:

@@ -14,7 +14,7 @@ from vllm.outputs import RequestOutput
 
 from vllm_sink.compat import targets
 from vllm_sink.compat.patch import Original, Patch
-from vllm_sink.server.report import FIELDS, Report, reports_of, total_counts
+from vllm_sink.server.report import FIELDS, Report, reports_of, total
 
 
 class Tally:
@@ -35,12 +35,12 @@ class Tally:
             self.add(output)
             yield output
 
-    def counts(self) -> dict[str, int]:
-        return self._report.counts(self.num_prompt + max(self.num_output.values(), default=0))
+    def fields(self) -> dict[str, Any]:
+        return self._report.fields(self.num_prompt + max(self.num_output.values(), default=0))
 
 
-def _total(tallies: Sequence[Tally]) -> dict[str, int]:
-    return total_counts([tally.counts() for tally in tallies])
+def _total(tallies: Sequence[Tally]) -> dict[str, Any]:
+    return total([tally.fields() for tally in tallies])
 
 
 def stamp(response: Any, tallies: Sequence[Tally]) -> Any:

@@ -48,6 +48,11 @@ FLAGS: dict[str, dict[str, Any]] = {
         "help": "What may be out of view when an answer starts: 'all', 'none', or the default 'history' "
         "(anything but what a chat asks). 'clip' is 'history' that shortens oversized input, not refuses it.",
     },
+    "recall_tokens": {
+        "type": int,
+        "help": "Search a chat's evicted messages for its newest one, and quote up to this many tokens of "
+        "the best before it. Search can miss. Default: 0, which is off.",
+    },
     "full_layers": {
         "type": layer_numbers,
         "nargs": "+",

@@ -1,10 +1,10 @@
-"""A chat's parts and their sizes. Sizes are measured when first needed, and never by rendering all of it."""
+"""A chat's parts and their sizes. Sizes are measured when first needed, a few messages at a time."""
 
 import bisect
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from vllm_sink.server.view.ruler import SYSTEM_ROLES, Message, Messages, Ruler, serialize
 
@@ -19,8 +19,7 @@ STRETCH = 16
 MAX_FRAMING = 64
 
 
-@dataclass(frozen=True)
-class Ask:
+class Ask(NamedTuple):
     """User messages with no reply between them, and the system messages among them."""
 
     start: int
@@ -48,6 +47,15 @@ class Chat:
     def _kind(self, message: Message) -> str:
         kind = _KINDS.get(self.ruler.role(message), RESULT)
         return CALL if kind == REPLY and self.ruler.calls_tools(message) else kind
+
+    @cached_property
+    def num_bytes(self) -> int:
+        return len(serialize(self.messages))
+
+    @cached_property
+    def num_tokens(self) -> int:
+        """Unlike the other sizes, this takes a rendering of the whole chat."""
+        return self.ruler.count(self.messages)
 
     @cached_property
     def inputs(self) -> list[range]:
@@ -105,6 +113,9 @@ class Chat:
 
     def pick(self, indices: Iterable[int]) -> list[Message]:
         return [self.messages[index] for index in indices]
+
+    def texts(self, index: int) -> list[str]:
+        return self.ruler.texts(self.messages[index])
 
     def at_most(self, start: int, end: int) -> int:
         """Tokens that these messages cannot pass, found without rendering them."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 from vllm_sink.server.view.chat import USER, Chat
 from vllm_sink.server.view.clip import clip_inputs
 from vllm_sink.server.view.history import cut_to_stream_limit, keep_recent_reminders
+from vllm_sink.server.view.recall import Recaller, recall
 from vllm_sink.server.view.ruler import Unmeasurable
 from vllm_sink.server.view.selection import Selection
 from vllm_sink.server.view.settings import ViewSettings
@@ -12,12 +13,15 @@ from vllm_sink.server.view.task import pin_task
 from vllm_sink.server.view.view import View
 
 
-def choose_view(chat: Chat, settings: ViewSettings) -> View:
+def choose_view(chat: Chat, settings: ViewSettings, recaller: Recaller) -> View:
     try:
         if settings.overflow == "none":
             return _view(chat, _pin_start(chat, settings), settings)
         view = _with_cuts(chat, settings)
-        return _without_cuts(view) if view.is_changed and view.fits_cache_whole else view
+        if view.is_changed and view.fits_cache_whole:
+            return _without_cuts(view)
+        note = recall(view.selection, settings, recaller) if settings.recall_tokens else None
+        return replace(view, note=note) if note else view
     except Unmeasurable:
         whole = Selection(chat, pinned=(), rest=chat.num_standing)
         return View(chat, whole, settings, settings.min_pin if settings.pin == "none" else None)

@@ -73,6 +73,10 @@ class Ruler(ABC):
     def texts(self, message: Message) -> list[str]: ...
 
     @abstractmethod
+    def calls(self, message: Message) -> list[str]:
+        """Its tool calls, as text to search."""
+
+    @abstractmethod
     def edit_texts(self, message: Message, edit: Callable[[str], str]) -> Message:
         """A copy, with each text of its content edited."""
 

@@ -15,6 +15,7 @@ class ViewSettings:
     overflow: str
     horizon: int | None
     """How far back a token can influence the answer. None where any token can."""
+    recall_tokens: int
     may_truncate: bool
     """The client would rather lose history than be refused at the stream limit."""
 

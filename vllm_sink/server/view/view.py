@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from vllm_sink.server.view.chat import Chat
+from vllm_sink.server.view.recall import Note, with_note
 from vllm_sink.server.view.ruler import Message, Unmeasurable, serialize
 from vllm_sink.server.view.selection import Selection
 from vllm_sink.server.view.settings import ViewSettings
@@ -31,10 +31,33 @@ class View:
     """None where the template does not show where it ends. It may be above the ceiling."""
     seam: int | None = None
     """The tokens before the cut that keeps the chat within the stream limit, if there is one."""
+    note: Note | None = None
 
     @property
     def messages(self) -> Sequence[Message]:
-        return self.selection.messages
+        messages = self.selection.messages
+        return with_note(self.selection.chat, messages, self.note) if self.note else messages
+
+    @property
+    def note_tokens(self) -> int:
+        return self.note.num_tokens if self.note else 0
+
+    @property
+    def num_rewound(self) -> int:
+        """How far the next turn, which drops the note, goes back from the newest user message's end."""
+        chat = self.selection.chat
+        return (
+            self.note_tokens + chat.count_tail(*chat.asks[-1][:2], self.selection.reminders)
+            if self.note
+            else 0
+        )
+
+    def recalled(self, num_visible: int) -> list[int]:
+        """The quoted messages, while the window holds all of the note."""
+        if not self.note:
+            return []
+        tail = self.selection.count_tail(self.selection.chat.asks[-1].start)
+        return self.note.positions if tail + self.note.num_tokens <= num_visible else []
 
     @property
     def is_cut(self) -> bool:
@@ -76,11 +99,14 @@ class View:
         """The tokens that the chat would have had more, as it was sent."""
         if not self.is_changed:
             return 0
+        num_prompt -= self.note_tokens
         if (whole := self._whole_tokens) is not None:
             return max(whole - num_prompt, 1)
         kept = self.selection.chat.messages[self.selection.rest :]
         tokens_per_byte = max(num_prompt - (self.pin or 0), 0) / len(serialize(kept))
-        return max(round((self._sent_bytes - len(serialize(self.messages))) * tokens_per_byte), 1)
+        return max(
+            round((self.sent.num_bytes - len(serialize(self.selection.messages))) * tokens_per_byte), 1
+        )
 
     def first_visible(self, num_visible: int | None) -> int:
         """From which message on all are in view, given the window, or None if nothing has left it."""
@@ -90,8 +116,12 @@ class View:
         if num_visible is None:
             return after_gap
         try:
-            return chat.first_within(
-                num_visible - self.selection.count_reminders_in_window(), floor=after_gap
+            num_visible -= self.selection.count_reminders_in_window()
+            first = chat.first_within(num_visible, floor=after_gap)
+            if not self.note or first > chat.asks[-1].start:
+                return first
+            return min(
+                chat.first_within(num_visible - self.note_tokens, floor=after_gap), chat.asks[-1].start
             )
         except Unmeasurable:
             return len(chat)
@@ -112,8 +142,13 @@ class View:
                 starts.append(newest.start)
         if not starts:
             return None
+        # The note lies before the question, but after a task or tools that the window must hold too.
+        is_behind_note = self.note and (
+            min(starts) < chat.asks[-1].start or (min(starts) == chat.asks[-1].start and chat.moves_preamble)
+        )
         return Question(
-            selection.count_tail(min(starts)), settings.pin == "auto" and min(starts) < newest.start
+            selection.count_tail(min(starts)) + (self.note_tokens if is_behind_note else 0),
+            settings.pin == "auto" and min(starts) < newest.start,
         )
 
     def _needed_starts(self) -> list[int]:
@@ -125,11 +160,7 @@ class View:
             return [chat.asks[-1].start]
         return []
 
-    @cached_property
-    def _sent_bytes(self) -> int:
-        return len(serialize(self.sent.messages))
-
-    @cached_property
+    @property
     def _whole_tokens(self) -> int | None:
-        is_counted = self._sent_bytes <= max(MAX_COUNTED_BYTES, 16 * self.settings.cache)
-        return self.sent.ruler.count(self.sent.messages) if is_counted else None
+        is_counted = self.sent.num_bytes <= max(MAX_COUNTED_BYTES, 16 * self.settings.cache)
+        return self.sent.num_tokens if is_counted else None

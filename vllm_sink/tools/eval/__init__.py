@@ -2,6 +2,7 @@
 
 With --text: streaming perplexity of a plain window and several sink counts at one cache size, beside full
 attention and a window recomputed from scratch. With --recall: which generated facts the model can repeat.
+With --recall --chat: the same in a chat, with the server's search of evicted messages on and off.
 """
 
 import argparse
@@ -14,7 +15,9 @@ from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.output import print_json
 
 PERPLEXITY_ONLY = ("text", "encoding", "max_tokens", "span", "recompute_windows", "no_full_attention")
-RECALL_ONLY = ("trials", "kv_full_layers")
+RECALL_ONLY = ("trials", "kv_full_layers", "chat")
+TEXT_ONLY = ("kv_full_layers", "plot")
+CHAT_ONLY = ("kv_recall_tokens",)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,7 +60,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("recall")
     group.add_argument("--recall", action="store_true", help="measure recall instead of perplexity")
-    group.add_argument("--trials", type=positive, metavar="N", help="facts at each distance (default: 5)")
+    group.add_argument(
+        "--trials", type=positive, metavar="N", help="facts at each distance (default: 5; with --chat, 20)"
+    )
+    group.add_argument(
+        "--chat",
+        action="store_const",
+        const=True,
+        help="tell the facts in a chat, and compare recall on and off",
+    )
+    group.add_argument(
+        "--kv-recall-tokens",
+        type=positive,
+        metavar="N",
+        help="with --chat (default: a quarter of the window)",
+    )
     group.add_argument(
         "--kv-full-layers",
         type=lambda text: [count(layer) for layer in text.split(",")],
@@ -68,20 +85,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    for name in PERPLEXITY_ONLY if args.recall else RECALL_ONLY:
-        if getattr(args, name) is not None:
-            relation = "has no effect with" if args.recall else "needs"
-            raise UserError(f"--{name.replace('_', '-')} {relation} --recall.")
+    _refuse_flags(args, PERPLEXITY_ONLY if args.recall else RECALL_ONLY, "--recall", args.recall)
+    _refuse_flags(args, TEXT_ONLY if args.chat else CHAT_ONLY, "--chat", args.chat)
+    if args.recall and args.sinks and len(args.sinks) > 1:
+        raise UserError("--recall takes one count after --sinks.")
     if args.sinks and max(args.sinks) >= args.cache:
         raise UserError(f"--sinks {max(args.sinks)} leaves no window in a --cache of {args.cache}.")
     if args.dtype != "auto":
         args.vllm_flags = ["--dtype", args.dtype, *args.vllm_flags]
-    if args.recall:
+    if args.chat:
+        _run_chat_recall(args)
+    elif args.recall:
         _run_recall(args)
     elif args.text:
         _run_perplexity(args)
     else:
         raise UserError("eval needs --text FILE or --recall.")
+
+
+def _refuse_flags(args: argparse.Namespace, names: tuple[str, ...], mode: str, is_on: bool) -> None:
+    for name in names:
+        if getattr(args, name) is not None:
+            raise UserError(
+                f"--{name.replace('_', '-')} {'has no effect with' if is_on else 'needs'} {mode}."
+            )
 
 
 def _run_perplexity(args: argparse.Namespace) -> None:
@@ -106,3 +133,13 @@ def _run_recall(args: argparse.Namespace) -> None:
     else:
         recall_report.print_tables(result)
     recall_report.draw(result, args.plot or Path("recall.png"))
+
+
+def _run_chat_recall(args: argparse.Namespace) -> None:
+    from vllm_sink.tools.eval import chat_recall
+
+    result = chat_recall.measure(args)
+    if args.json:
+        print_json(asdict(result))
+    else:
+        chat_recall.print_tables(result)

@@ -14,6 +14,7 @@ import numpy as np
 from vllm_sink.policy import Settings
 from vllm_sink.tools.arguments import sink_flags
 from vllm_sink.tools.errors import UserError
+from vllm_sink.tools.eval.filler import sentence
 from vllm_sink.tools.offline import Prompt, Scorer, Scores
 from vllm_sink.tools.text import opening_tokens, plain_encoder
 
@@ -21,10 +22,6 @@ DEFAULT_TRIALS = 5
 DISTANCES_IN_WINDOWS = (0.25, 0.5, 0.9, 1.1, 1.5, 2, 3)
 
 PLACES = ("harbour", "library", "orchard", "stable", "museum", "garden", "station", "castle")
-WHO = ("The farmer", "A traveller", "The baker", "An old sailor", "The teacher", "A young painter")
-DID = ("walked along", "looked at", "waited near", "talked about", "rested beside", "came back from")
-WHERE = ("the river", "the hill", "the market", "a small bridge", "the forest", "an empty field")
-WHEN = ("in the morning", "after the rain", "at noon", "before dark", "all day", "on Sunday")
 
 
 @dataclass(frozen=True)
@@ -74,8 +71,7 @@ class Quiz:
         self.facts = [_invent_fact(encode, generator) for _ in range(trials)]
         # A sentence has at least eight tokens.
         num_sentences = (sink_tokens + window * max(DISTANCES_IN_WINDOWS)) // 8 + 1
-        words = (map(generator.choice, (WHO, DID, WHERE, WHEN)) for _ in range(int(num_sentences)))
-        self.filler = encode(" ".join(" ".join(sentence) + "." for sentence in words))
+        self.filler = encode(" ".join(sentence(generator) for _ in range(int(num_sentences))))
         shortest, room = max(map(len, self.facts)), longest - sink_tokens - len(self.opening)
         distances = sorted({round(window * share) for share in DISTANCES_IN_WINDOWS})
         self.distances = [distance for distance in distances if shortest <= distance <= room]
@@ -110,8 +106,6 @@ def _invent_fact(encode: Any, generator: random.Random) -> Fact:
 
 
 def measure(args: argparse.Namespace) -> Recall:
-    if args.sinks and len(args.sinks) > 1:
-        raise UserError("--recall takes one count after --sinks.")
     sink_tokens = args.sinks[0] if args.sinks else Settings.sink_tokens
     window, trials = args.cache - sink_tokens, args.trials or DEFAULT_TRIALS
     full_layers = sorted(set(chain.from_iterable(args.kv_full_layers or [])))
