@@ -5,7 +5,7 @@ FROM ${VLLM_IMAGE}
 COPY pyproject.toml README.md /tmp/vllm-sink/
 COPY vllm_sink /tmp/vllm-sink/vllm_sink
 # The image's own vLLM satisfies the requirement and stays as it is.
-RUN uv pip install --system --no-cache "/tmp/vllm-sink[ray]" \
+RUN uv pip install --system --no-cache "/tmp/vllm-sink[postgres,ray]" \
     && rm -r /tmp/vllm-sink \
     && install -d -o 2000 -g 0 -m 775 /cache
 

@@ -15,6 +15,7 @@ ENGINE = (
 SERVER = (
     "server.http_admission",
     "server.harmony",
+    "server.store.hooks",
     "server.engine_admission",
     "server.sessions",
     "server.system_merging",

@@ -63,6 +63,7 @@ class Admission:
             horizon=None if options.scores_prompt else configured_reach(self.renderer.model_config, policy),
             recall_tokens=policy.recall_tokens if options.recall_tokens is None else options.recall_tokens,
             may_truncate=may_truncate,
+            num_left_out=options.num_left_out,
         )
 
     def admit(

@@ -1,6 +1,7 @@
 """Admit an HTTP request as soon as it is rendered: once a stream has begun, its status cannot be 400."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from vllm_sink.server.options import OPTION_NAMES, OVERFLOW_ARG, RequestOptions,
 from vllm_sink.server.prompt_notes import Admitted, Prompt, PromptNotes
 from vllm_sink.server.renderer import ChatCall, calling
 from vllm_sink.server.report import Report, reports_of
+from vllm_sink.server.store.stored_chat import stored_chat_of
 from vllm_sink.server.system_merging import join_system, unmerged_messages
 
 # In order of precedence; a request type has one or two of them.
@@ -46,10 +48,17 @@ class HttpAdmission(Admission):
             _set_max_tokens(request, self.policy.stream_limit)
         if "truncation" in request.model_fields_set and getattr(request, "truncation", None) == "disabled":
             request.vllm_xargs = {OVERFLOW_ARG: "none", **(request.vllm_xargs or {})}
-        return self.parse_options(request.vllm_xargs, getattr(request, "prompt_logprobs", None) is not None)
+        options = self.parse_options(
+            request.vllm_xargs, getattr(request, "prompt_logprobs", None) is not None
+        )
+        stored = stored_chat_of(request)
+        return replace(options, num_left_out=stored.carry.num_messages) if stored else options
 
     def admit_request(self, request: Any, options: RequestOptions, prompts: list[Prompt]) -> None:
         """Note each prompt's pin and length for the engine, and report them to the client."""
+        if stored := stored_chat_of(request):
+            with self._resending_media(prompts[0]):
+                stored.settle(PromptNotes.of(prompts[0]).view, len(prompts[0].get("prompt_token_ids") or ()))
         asked = _asked_max_tokens(request)
         min_tokens = getattr(request, "min_tokens", None) or 0
         is_beam_search = getattr(request, "use_beam_search", False)
@@ -67,6 +76,8 @@ class HttpAdmission(Admission):
             Report.of(self.policy, PromptNotes.of(prompt), self.granted(each.pin), _sent_messages(request))
             for prompt, each in zip(prompts, admitted, strict=True)
         ]
+        if stored:
+            request._kv_reports = list(map(stored.for_whole_chat, request._kv_reports))
 
     def admit_tokens(self, request: Any, prompt: Prompt) -> None:
         """The token-in, token-out route sends sampling parameters as they are."""

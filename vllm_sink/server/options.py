@@ -27,6 +27,8 @@ class RequestOptions:
     recall_tokens: int | None = None
     scores_prompt: bool = False
     """Prompt logprobs are wanted, so every token's context matters and not only the answer's."""
+    num_left_out: int = 0
+    """Messages of a stored chat that were not loaded."""
 
     @classmethod
     def parse(

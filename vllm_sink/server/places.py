@@ -33,7 +33,7 @@ def first_from(kinds: str, index: int, sent: Sequence[Any]) -> int:
 def _turns(kinds: str, sent: Sequence[Any]) -> Iterator[tuple[range, range]]:
     """From the last to the first."""
     ours = groupby(reversed(kinds), key=(REPLY, CALL).__contains__)
-    theirs = groupby(reversed(sent), key=_is_assistants)
+    theirs = groupby(reversed(sent), key=is_assistants)
     our_end, their_end = len(kinds), len(sent)
     for (_, our_turn), (_, their_turn) in zip(ours, theirs, strict=False):
         our_start, their_start = our_end - len(list(our_turn)), their_end - len(list(their_turn))
@@ -41,7 +41,7 @@ def _turns(kinds: str, sent: Sequence[Any]) -> Iterator[tuple[range, range]]:
         our_end, their_end = our_start, their_start
 
 
-def _is_assistants(item: Any) -> bool:
+def is_assistants(item: Any) -> bool:
     """The items of a Responses request that have no role are the assistant's, but for its tools' outputs."""
     fields = item if isinstance(item, dict) else vars(item)
     if role := fields.get("role"):

@@ -11,6 +11,7 @@ from vllm_sink.policy import (
     PolicyError,
     flag_for,
 )
+from vllm_sink.startup import store_flags
 
 
 def layer_numbers(text: str) -> list[int]:
@@ -77,11 +78,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     for key, options in FLAGS.items():
         # Suppressed defaults leave no trace in vLLM's arguments or logs while the flags are unused.
         group.add_argument(flag_for(key), default=argparse.SUPPRESS, **options)
+    store_flags.add_to(group)
     parse = parser.parse_known_args
 
     def parse_and_resolve(*args: Any, **kwargs: Any) -> Any:
         namespace, unknown = parse(*args, **kwargs)
         _move_to_additional_config(namespace)
+        store_flags.check(namespace)
         return namespace, unknown
 
     parser.parse_known_args = parse_and_resolve  # type: ignore[method-assign]

@@ -27,10 +27,14 @@ def choose_view(chat: Chat, settings: ViewSettings, recaller: Recaller) -> View:
         return View(chat, whole, settings, settings.min_pin if settings.pin == "none" else None)
 
 
-def _with_cuts(sent: Chat, settings: ViewSettings) -> View:
+def opening_of(sent: Chat, settings: ViewSettings) -> Selection:
     chat = _clipped(sent, settings) if settings.overflow == "clip" else sent
     # Reminders are history, so they get the room that the opening and the task leave.
-    selection = _pin_start(chat, settings, first_reminder=len(chat))
+    return _pin_start(chat, settings, first_reminder=len(chat))
+
+
+def _with_cuts(sent: Chat, settings: ViewSettings) -> View:
+    selection = opening_of(sent, settings)
     if settings.pin == "auto":
         selection = pin_task(selection, settings)
     view = _view(sent, keep_recent_reminders(selection, settings), settings)

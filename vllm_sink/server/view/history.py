@@ -25,10 +25,12 @@ def keep_recent_reminders(fewest: Selection, settings: ViewSettings) -> Selectio
         return fewest
     start = fewest.last_ask_or_input
     most_tail = max(settings.most_input, fewest.count_tail(start))
+    # Places are numbered from the first message of the whole chat that is no standing instruction.
+    shift = settings.num_left_out - chat.num_standing
     for share in REMINDER_SHARES:
         reach = settings.window // share
-        oldest, latest = (chat.first_within(tokens) - chat.num_standing for tokens in (reach * 3 // 2, reach))
-        more = replace(fewest, first_reminder=roundest(oldest, latest) + chat.num_standing)
+        oldest, latest = (chat.first_within(tokens) + shift for tokens in (reach * 3 // 2, reach))
+        more = replace(fewest, first_reminder=roundest(oldest, latest) - shift)
         if (settings.pin == "none" or more.pin <= settings.ceiling) and more.count_tail(start) <= most_tail:
             return more
     return fewest
@@ -45,7 +47,7 @@ def cut_to_stream_limit(
     room = settings.stream_limit - min(settings.cache, settings.stream_limit // 8)
     if settings.horizon is None and not settings.may_truncate:
         return None
-    if pin + chat.at_most(selection.rest, len(chat)) <= room or not (head := _head_holding(selection, pin)):
+    if pin + chat.at_most(selection.rest, len(chat)) <= room or not (head := head_holding(selection, pin)):
         return None
     head_end, seam = head
     if (oldest := chat.first_within(room - seam, floor=head_end)) == head_end:
@@ -60,7 +62,7 @@ def cut_to_stream_limit(
     ), seam
 
 
-def _head_holding(selection: Selection, pin: int) -> tuple[int, int] | None:
+def head_holding(selection: Selection, pin: int) -> tuple[int, int] | None:
     """The first place for a cut that leaves the pinned tokens as they are, and the tokens before it."""
     chat = selection.chat
     for end in chat.reply_starts[bisect.bisect_left(chat.reply_starts, selection.rest) :]:

@@ -18,6 +18,8 @@ class ViewSettings:
     recall_tokens: int
     may_truncate: bool
     """The client would rather lose history than be refused at the stream limit."""
+    num_left_out: int = 0
+    """Messages of a stored chat that were not loaded."""
 
     @property
     def most_input(self) -> int:

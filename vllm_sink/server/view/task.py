@@ -7,6 +7,7 @@ the pin runs through it. Later requests find the same cut again, until another t
 import bisect
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from vllm_sink.server.view.chat import CALL, RESULT, USER, Ask, Chat
 from vllm_sink.server.view.selection import Selection
@@ -16,20 +17,32 @@ from vllm_sink.server.view.settings import ViewSettings
 FIRST_STEPS = 4
 
 
+class TaskCut(NamedTuple):
+    selection: Selection
+    number: int
+    """Of the ask that it pins."""
+    loop_end: int
+    """The messages from that ask up to here are enough to need the cut."""
+
+
 def pin_task(opening: Selection, settings: ViewSettings) -> Selection:
     """`opening` pins the chat's opening, and stands where no task needs more."""
+    return next((cut.selection for cut in task_cuts(opening, settings)), opening)
+
+
+def task_cuts(opening: Selection, settings: ViewSettings) -> Iterator[TaskCut]:
+    """Newest first, the cuts that were needed and fit the ceiling."""
     chat = opening.chat
     for number, end in _lifetimes(chat):
         ask = chat.asks[number]
-        if not _outgrows(chat, ask.start, end, settings.most_input):
+        if (loop_end := _outgrown_at(chat, ask.start, end, settings.most_input)) is None:
             continue
         if ask.end == chat.newest.stop and chat.count_tail(ask.start, ask.end) > settings.window:
             # Starting the answer does not get a paste past the limit of new input.
             continue
         cuts = [replace(opening, pinned=pinned, rest=ask.end) for pinned in _pins(chat, number, settings)]
         if cuts[-1].pin <= settings.ceiling:
-            return next(cut for cut in cuts if cut.pin <= settings.ceiling)
-    return opening
+            yield TaskCut(next(cut for cut in cuts if cut.pin <= settings.ceiling), number, loop_end)
 
 
 def _lifetimes(chat: Chat) -> Iterator[tuple[int, int]]:
@@ -47,16 +60,16 @@ def _lifetimes(chat: Chat) -> Iterator[tuple[int, int]]:
             turn_end = ask_end if ask.begins_turn else turn_end
 
 
-def _outgrows(chat: Chat, start: int, end: int, limit: int) -> bool:
+def _outgrown_at(chat: Chat, start: int, end: int, limit: int) -> int | None:
     if chat.at_most(start, end) + chat.framing <= limit:
-        return False
+        return None
     first = bisect.bisect(chat.reply_starts, start)
     steps = FIRST_STEPS
     while first + steps < len(chat.reply_starts) and (step_end := chat.reply_starts[first + steps]) < end:
         if chat.count_tail(start, step_end) > limit:
-            return True
+            return step_end
         steps *= 2
-    return chat.count_tail(start, end) > limit
+    return end if chat.count_tail(start, end) > limit else None
 
 
 def _pins(chat: Chat, number: int, settings: ViewSettings) -> Iterator[list[int]]:
@@ -64,7 +77,7 @@ def _pins(chat: Chat, number: int, settings: ViewSettings) -> Iterator[list[int]
     turn = next(earlier for earlier in range(number, -1, -1) if chat.asks[earlier].begins_turn)
     task, first = chat.asks[turn], chat.asks[0]
     needed = _user_part(chat, [task, chat.asks[number]])
-    added = _user_part(chat, _latest_asks(chat, chat.asks[turn + 1 : number], settings.window // 4))
+    added = _user_part(chat, latest_asks(chat, chat.asks[turn + 1 : number], settings.window // 4))
     greeting = range(chat.num_standing, first.start)
     is_finished = turn > 0 and _ran_tools(chat, first)
     openings = [greeting] if is_finished else [range(chat.num_standing, first.end), greeting]
@@ -80,7 +93,7 @@ def _user_part(chat: Chat, asks: list[Ask]) -> list[int]:
     return [index for ask in asks for index in ask.indices if chat.kinds[index] != RESULT]
 
 
-def _latest_asks(chat: Chat, asks: list[Ask], num_tokens: int) -> list[Ask]:
+def latest_asks(chat: Chat, asks: list[Ask], num_tokens: int) -> list[Ask]:
     latest = []
     for ask in reversed(asks):
         if (num_tokens := num_tokens - sum(map(chat.length, ask.indices))) < 0:
@@ -94,11 +107,15 @@ def _ran_tools(chat: Chat, task: Ask) -> bool:
     return not {CALL, RESULT}.isdisjoint(chat.kinds[task.end : next_task.start])
 
 
+def lead_in_floor(chat: Chat, task: Ask) -> int:
+    last_tool = max(chat.kinds.rfind(kind, 0, task.start) for kind in (CALL, RESULT))
+    return max(last_tool + 1, chat.asks[0].end)
+
+
 def _lead_in_start(chat: Chat, turn: int, num_tokens: int) -> int:
     """Where the exchanges since the last tool call begin, or as many whole ones as take `num_tokens`."""
     task = chat.asks[turn]
-    last_tool = max(chat.kinds.rfind(kind, 0, task.start) for kind in (CALL, RESULT))
-    floor = max(last_tool + 1, chat.asks[0].end)
+    floor = lead_in_floor(chat, task)
     start = chat.first_within(num_tokens, task.start, floor)
     if start <= floor and USER not in chat.kinds[floor : floor + 1]:
         return floor
