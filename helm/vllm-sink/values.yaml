@@ -26,6 +26,8 @@ envFrom: []
 # Secrets that already exist in the namespace.
 hfTokenSecret: {name: "", key: token}
 apiKeySecret: {name: "", key: api-key}
+# The postgresql:// URL in which to store chats. With it, the Responses API keeps its history on the server.
+sessionStoreSecret: {name: "", key: url}
 
 # Build it from deploy/Dockerfile.
 image:

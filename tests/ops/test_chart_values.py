@@ -11,6 +11,7 @@ from ops.chart import CHART, EXAMPLES, container_of, launch_of, pod_templates, r
 from ops.programs import DEPLOY, run
 
 from vllm_sink.policy import Settings
+from vllm_sink.startup.store_flags import URL_VARIABLE
 
 AWKWARD = "a b\n'\"; $(HOME) $$ ${HOME} `id` {{ .Release.Name }} \\ # é: <x>"
 EVERY_SETTING = {
@@ -90,6 +91,12 @@ def test_secrets_are_references():
         "HF_TOKEN": {"name": "huggingface", "key": "token"},
         "VLLM_API_KEY": {"name": "chat-api-key", "key": "api-key"},
     }
+
+
+def test_the_stores_url_comes_from_a_secret():
+    container = container_of(render("cpu", sessionStoreSecret={"name": "chats"})["Deployment/llm"])
+    reference = {"secretKeyRef": {"name": "chats", "key": "url"}}
+    assert {"name": URL_VARIABLE, "valueFrom": reference} in container["env"]
 
 
 def test_by_default_nothing_needs_an_operator():
@@ -172,6 +179,7 @@ def test_the_schema_knows_every_value():
         ("chat", {"autoscaling": {"minReplicas": 9}}, "minReplicas is above"),
         ("multi-node", {"replicas": 2}, "one replica"),
         ("ray-serve", {"apiKeySecret": {"name": "key"}}, "checks no API key"),
+        ("ray-serve", {"sessionStoreSecret": {"name": "chats"}}, "store no chats"),
         ("ray-serve", {"extraArgs": ["--seed=1"]}, "ray.engineArgs"),
         ("ray-serve", {"sessionRouter": {"enabled": True}}, "keeps sessions itself"),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from server.chatting import BLOCK_SIZE, LETTERS_ONLY, STREAM_LIMIT, SYSTEM, TOKENIZER, WINDOW
+from server.chatting import BLOCK_SIZE, LETTERS_ONLY, STREAM_LIMIT, SYSTEM, WINDOW
 
 RECIPES = Path(__file__).parents[2] / "docs" / "recipes"
 
@@ -40,23 +40,29 @@ def test_the_agent_keeps_its_pin_while_old_pages_are_evicted(server, capsys):
     assert len({pinned for pinned, _ in steps}) == 1 and int(steps[-1][1]) > 2 * WINDOW
 
 
-def test_the_log_monitor_sees_every_line_and_computes_only_what_is_new(server):
-    lines = [f"{number:03} pump ok\n" for number in range(60)]
-    source = io.BytesIO("".join(lines).encode())
-    responses = list(recipe("log_monitor", "monitor")(server.client, source, "Errors?", max_tokens=2))
-    lengths = [response.usage.prompt_tokens for response in responses]
-    question = len(TOKENIZER.encode("\nErrors?<|im_end|>\n<|im_start|>assistant\n"))
-    assert lengths[-1] > 7 * WINDOW
-    for before, response in zip(lengths, responses[1:], strict=False):
-        assert response.usage.prompt_tokens - before + question + len(lines[0]) <= WINDOW
-        assert response.usage.prompt_tokens_details.cached_tokens > before - question - BLOCK_SIZE
+def test_without_a_store_the_log_monitor_resends_and_computes_only_what_is_new(server):
+    source = io.BytesIO("".join(f"{number:03} pump ok\n" for number in range(30)).encode())
+    responses = list(recipe("log_monitor", "monitor")(server.client, source, "Errors?", max_output_tokens=2))
+    assert len(responses) == 15 and responses[-1].usage.input_tokens > 7 * WINDOW
+    for before, after in pairwise(response.usage for response in responses):
+        assert after.input_tokens - before.input_tokens <= WINDOW
+        assert after.input_tokens_details.cached_tokens >= before.input_tokens - BLOCK_SIZE
+
+
+def test_without_a_store_nothing_is_stored_and_a_conversation_is_refused(server):
+    response = server.client.responses.create(model=server.model, input="Hi.", max_output_tokens=1)
+    assert server.http.get(f"/v1/responses/{response.id}").status_code == 404
+    assert server.post("/v1/responses", input="On.", previous_response_id=response.id).status_code == 404
+    for path in ("/v1/responses", "/v1/responses/render"):
+        refusal = server.post(path, input="On.", conversation="conv_0")
+        assert refusal.status_code == 400 and "--kv-session-store" in refusal.text
 
 
 @pytest.mark.slow
 def test_the_log_monitor_outlives_the_stream_limit(server):
-    source = io.BytesIO(b"x" * (STREAM_LIMIT + WINDOW))
-    responses = recipe("log_monitor", "monitor")(server.client, source, "Errors?", max_tokens=1)
-    lengths = [response.usage.prompt_tokens for response in responses]
+    source = io.BytesIO(b"x" * (STREAM_LIMIT // 2))
+    responses = recipe("log_monitor", "monitor")(server.client, source, "Errors?", max_output_tokens=1)
+    lengths = [response.usage.input_tokens for response in responses]
     assert sum(after < before for before, after in pairwise(lengths)) == 2 and not source.read()
 
 

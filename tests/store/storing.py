@@ -1,10 +1,10 @@
 """The settings of the servers that store chats, and ways to talk to them."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from server import templates
-from server.chatting import LETTERS, WINDOW
+from server.chatting import LETTERS, TOOLS, WINDOW
 from support.server import serve
 from support.tiny import CHAT_TEMPLATE, tiny_model
 
@@ -31,20 +31,32 @@ TEMPLATE = (
 SHORT_REPLY = {"temperature": 0, "max_output_tokens": 3, "logit_bias": dict.fromkeys(map(str, LETTERS), 50)}
 NO_REPLY = {"max_output_tokens": 1, "logit_bias": {"2": 100}}
 TRACED = {**SHORT_REPLY, "include": ["message.output_text.logprobs"], "enable_response_messages": True}
+TOOL = {"type": "function", **TOOLS[0]["function"]}
+_CALL = '<tool_call>{"name":"gauge","arguments":{"pump":"north"}}</tool_call>'
+# Random weights never choose a tool of their own accord.
+TOOL_CALL = {"structured_outputs": {"choice": [_CALL]}, "max_output_tokens": 80, "logit_bias": None}
 
 
+@contextmanager
 def serve_store(url, *flags, model=None, env=None):
     policy = ["--kv-policy", "sink", "--kv-window", WINDOW, "--num-gpu-blocks-override", 640]
     limits = ["--kv-max-sink-tokens", CEILING, "--kv-stream-limit", STREAM_LIMIT]
     tools = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     store = ["--kv-session-store", url] if url else []
     model = model or tiny_model(max_position_embeddings=1024, chat_template=TEMPLATE)
-    return serve(model, *policy, *limits, *tools, *store, *flags, env=env)
+    with serve(model, *policy, *limits, *tools, *store, *flags, env=env) as server:
+        server.http.headers["Authorization"] = f"Bearer {server.client.api_key}"
+        yield server
 
 
 def query(store_file, statement, *values):
     with closing(sqlite3.connect(store_file)) as connection, connection:
         return connection.execute(statement, values).fetchall()
+
+
+def rows_in(store_file):
+    tables = ("kv_chats", "kv_branches", "kv_items", "kv_responses")
+    return [query(store_file, f"SELECT count(*) FROM {table}") for table in tables]
 
 
 def ok(response):

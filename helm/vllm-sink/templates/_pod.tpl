@@ -93,7 +93,7 @@ spec:
 {{- range $name, $value := mergeOverwrite $env .Values.env }}
 - {name: {{ toJson $name }}, value: {{ include "sink.text" $value }}}
 {{- end }}
-{{- range $name, $secret := dict "HF_TOKEN" .Values.hfTokenSecret "VLLM_API_KEY" .Values.apiKeySecret }}
+{{- range $name, $secret := dict "HF_TOKEN" .Values.hfTokenSecret "VLLM_API_KEY" .Values.apiKeySecret "KV_SESSION_STORE" .Values.sessionStoreSecret }}
 {{- if $secret.name }}
 - {name: {{ $name }}, valueFrom: {secretKeyRef: {{ toJson $secret }}}}
 {{- end }}

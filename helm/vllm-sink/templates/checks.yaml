@@ -44,6 +44,9 @@
 {{- if and (eq $mode "serve") .apiKeySecret.name }}
 {{- fail "Ray Serve checks no API key, so apiKeySecret would leave the model open. Check keys in a gateway." }}
 {{- end }}
+{{- if and (eq $mode "serve") .sessionStoreSecret.name }}
+{{- fail "Ray Serve has routes of its own, which store no chats. sessionStoreSecret needs another ray.mode." }}
+{{- end }}
 {{- if and (eq $mode "serve") (eq $maxReplicas 0) }}
 {{- fail "ray.mode serve needs at least one replica." }}
 {{- end }}
