@@ -21,6 +21,7 @@ CHAT_TOKENS = 10**6
 # Each group of rows, with its size: tokens, streams or requests.
 SIZES = {
     "turn": CHAT_TOKENS,
+    "recall": CHAT_TOKENS,
     "horizon": CHAT_TOKENS,
     "huge": 2**24,
     "limit": 256,
@@ -59,6 +60,7 @@ def measure(args: argparse.Namespace, groups: list[str]) -> tuple[dict[str, Any]
         requests = LongRequests(model, servers)
         measures: dict[str, Callable[[int], Iterator[Row]]] = {
             "turn": requests.warm_turn,
+            "recall": requests.recall,
             "horizon": requests.computed_tokens,
             "huge": requests.huge_request,
             "limit": requests.limit_memory,

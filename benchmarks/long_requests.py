@@ -18,6 +18,7 @@ from vllm_sink.tools.server import Server
 
 CACHE, MAX_SEQS = 512, 16
 WARM_TURNS = 5
+RECALL_MS = 20
 MIB = 2**20
 
 
@@ -38,6 +39,15 @@ class LongRequests:
             theirs = _warm_turn_ms(server, turns)
         name = f"First token of a warm turn {tokens_text(num_tokens)} tokens into a chat"
         yield Row(name, ours, WINDOW, theirs, "ms", at_least=10, sooner=True)
+
+    def recall(self, num_tokens: int) -> Iterator[Row]:
+        """The same turns in alternation, on a server with recall and one without."""
+        turns = _turns(self._model, num_tokens, "recall")
+        with _setups(self._model, MAX_SEQS, f"--kv-recall-tokens={CACHE // 4}").sink().serve() as server:
+            _, *warm = ([first_token_ms(each, turn) for each in (server, self._server)] for turn in turns)
+        searching, plain = map(median, zip(*warm, strict=True))
+        name = f"First token of a warm turn with recall, {tokens_text(num_tokens)} tokens into a chat"
+        yield Row(name, searching, f"without, plus {RECALL_MS} ms", plain + RECALL_MS, "ms", at_most=1)
 
     def computed_tokens(self, num_tokens: int) -> Iterator[Row]:
         window = CACHE - Settings.sink_tokens
@@ -78,11 +88,12 @@ class LongRequests:
         yield Row(name, resident[1] - resident[0], "4 B x sequences x limit", allowed, "MiB", at_most=1)
 
 
-def _setups(model: DummyModel, max_seqs: int = MAX_SEQS) -> Setups:
+def _setups(model: DummyModel, max_seqs: int = MAX_SEQS, *more_flags: str) -> Setups:
     flags = (
         f"--max-num-seqs={max_seqs}",
         "--max-num-batched-tokens=8192",
         f"--kv-cache-memory-bytes={64 * MIB}",
+        *more_flags,
     )
     return Setups(model, CACHE, flags)
 

@@ -2,47 +2,29 @@
 
 import argparse
 import sys
-from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import openai
-
-
-class Turn(NamedTuple):
-    messages: list[dict[str, str]]
-    num_tokens: int
 
 
 class EndlessChat:
     def __init__(self, client: openai.OpenAI, system_prompt: str, **request_options: Any) -> None:
         self.client = client
-        self.card = client.models.list().data[0]
+        self.model = client.models.list().data[0].id
         self.request_options = request_options
-        self.system = {"role": "system", "content": system_prompt}
-        self.turns: deque[Turn] = deque()
-        self.num_tokens = 0
+        self.messages: list[Any] = [{"role": "system", "content": system_prompt}]
 
     def say(self, text: str) -> str:
-        self.make_room()
-        message = {"role": "user", "content": text}
-        earlier = [message for turn in self.turns for message in turn.messages]
+        # Send all of the history, unchanged: the server has it cached, and cuts it when it must.
+        messages = [*self.messages, {"role": "user", "content": text}]
+        # This allows a cut even on a model where it could change the answer.
+        extra_body = {"truncate_prompt_tokens": -1, **self.request_options.get("extra_body", {})}
         response = self.client.chat.completions.create(
-            model=self.card.id, messages=[self.system, *earlier, message], **self.request_options
+            model=self.model, messages=messages, **{**self.request_options, "extra_body": extra_body}
         )
-        # Send the reply back unchanged, or the server must compute it again.
-        reply = {"role": "assistant", "content": response.choices[0].message.content or ""}
-        usage = response.usage
-        num_before = self.num_tokens or usage.kv_pinned_tokens
-        self.turns.append(Turn([message, reply], usage.total_tokens - num_before))
-        self.num_tokens = usage.total_tokens
-        return reply["content"]
-
-    def make_room(self) -> None:
-        """Each drop makes the next turn cold, so drop seldom and much. The model forgot it long ago."""
-        budget = self.card.kv_stream_limit - 2 * self.card.max_model_len
-        if self.num_tokens > budget:
-            while self.turns and self.num_tokens > budget // 2:
-                self.num_tokens -= self.turns.popleft().num_tokens
+        reply = response.choices[0].message.content or ""
+        self.messages = [*messages, {"role": "assistant", "content": reply}]
+        return reply
 
 
 def main() -> None:

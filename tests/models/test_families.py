@@ -4,7 +4,7 @@ import pytest
 from families import SERVED, TRAINED, save_model, with_heads_of_32
 from support.engine import Engine
 from support.exactness import TOLERANCE, assert_exact, oracle_error
-from support.inside import generate_with_poison, impl_names
+from support.inside import generate_with_poison, horizons, impl_names
 from support.tiny import random_tokens
 
 SINKS, WINDOW = 5, 43
@@ -33,6 +33,8 @@ def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
         long, pinned, short = engine.generate(
             prompts, pins=[None, LONG_PIN, None], prompt_logprobs=0, max_tokens=4
         )
+        reach, configured = engine.call(horizons)
+    assert configured is None if reach is None else reach <= configured
     assert_exact(model, long, SINKS, WINDOW)
     assert_exact(model, pinned, LONG_PIN, WINDOW, rope_length=SINKS + WINDOW)
     assert_exact(model, short, SINKS, WINDOW)

@@ -23,6 +23,7 @@ EVERY_SETTING = {
     "overflow": "all",
     "fullLayers": [0, 3],
     "horizonWindows": 2,
+    "recallTokens": 512,
 }
 
 
@@ -34,7 +35,8 @@ def test_every_setting_becomes_its_flag():
     command, _ = server_launch(policy=EVERY_SETTING)
     assert " ".join(command[4:-2]) == (
         "--kv-policy=sink --kv-full-layers 0 3 --kv-horizon-windows 2 --kv-max-sink-tokens 64 "
-        "--kv-overflow all --kv-pin none --kv-sink-tokens 0 --kv-stream-limit 1073741824 --kv-window 2000000"
+        "--kv-overflow all --kv-pin none --kv-recall-tokens 512 --kv-sink-tokens 0 "
+        "--kv-stream-limit 1073741824 --kv-window 2000000"
     )
 
 
@@ -43,7 +45,7 @@ def test_every_setting_reaches_ray_serve():
     given = config["applications"][0]["args"]["llm_configs"][0]["engine_kwargs"]["additional_config"]
     assert set(given["kv_policy"]) == {field.name for field in fields(Settings)}
     assert Settings.parse(given["kv_policy"]) == Settings(
-        "sink", 0, 2_000_000, 2**30, "none", 64, "all", (0, 3), 2
+        "sink", 0, 2_000_000, 2**30, "none", 64, "all", (0, 3), 2, 512
     )
 
 

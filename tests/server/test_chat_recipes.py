@@ -19,12 +19,11 @@ def recipe(name, member):
 
 def test_the_endless_chat_outlives_the_stream_limit(server):
     chat = recipe("endless_chat", "EndlessChat")(server.client, SYSTEM, max_tokens=1, extra_body=LETTERS_ONLY)
-    lengths = []
-    for turn in range(75):
+    before = server.metric("vllm_sink_cut_requests_total")
+    for turn in range(90):
         assert chat.say(f"{turn:.<60}").isalpha()
-        lengths.append(chat.num_tokens)
-    (drop,) = [before - after for before, after in pairwise(lengths) if after < before]
-    assert lengths[-1] + drop > STREAM_LIMIT > max(lengths) and drop > STREAM_LIMIT / 3
+    assert server.post("/tokenize", messages=chat.messages).json()["count"] > STREAM_LIMIT
+    assert server.metric("vllm_sink_cut_requests_total") > before
 
 
 def test_the_agent_keeps_its_pin_while_old_pages_are_evicted(server, capsys):

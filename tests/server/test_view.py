@@ -5,6 +5,7 @@ import re
 
 import pytest
 from support.exactness import assert_exact
+from support.server import serve
 
 from server import templates
 from server.chatting import (
@@ -160,6 +161,18 @@ def test_gathered_reminders_are_history(server):
     steps = [message for step in range(40) for message in (*tool_round("ok"), system(f"(R{step}){'x' * 40}"))]
     view = seen(server, [HEAD, TASK, *steps], templates.GATHERING)
     assert "HEAD" in view and "TASK" in view and "(R39)" in view and "(R38)" in view and "(R30)" not in view
+
+
+@pytest.mark.slow
+def test_so_are_those_that_the_anthropic_route_joins():
+    flags = ["--kv-policy", "sink", "--kv-window", WINDOW, "--kv-max-sink-tokens", CEILING]
+    with serve(model(), *flags, "--chat-template", templates.ONE_SYSTEM_MESSAGE) as server:
+        steps = [message for step in range(40) for message in (*tool_round("ok"), system("x" * 40))]
+        usage = usage_of(ask(server, "messages", [HEAD, TASK, *steps]))
+        joined = usage_of(ask(server, "chat", [system("HEAD" + "x" * 40), TASK, *steps[:2]]))
+        short = usage_of(ask(server, "messages", [HEAD, TASK, *steps[:3]]))
+    assert 80 < usage["kv_pinned_tokens"] < CEILING and usage["kv_evicted_tokens"] > 40 * 40
+    assert (short["prompt"], short["kv_pinned_tokens"]) == (joined["prompt"], joined["kv_pinned_tokens"])
 
 
 def test_a_gathered_newest_message_needs_the_pin(server):

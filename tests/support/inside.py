@@ -28,6 +28,16 @@ def generate_with_poison(llm, prompts, max_tokens, poison_null_block=False, pins
     return list(results.values()), sum(request.num_preemptions for request in requests), pool.get_usage()
 
 
+def horizons(llm):
+    """The scheduler's, and the one by which the API server cuts a chat."""
+    from vllm_sink.scheduler.horizon import configured_reach
+
+    scheduler = scheduler_of(llm)
+    return scheduler._horizon and scheduler._horizon.reach, configured_reach(
+        llm.model_config, scheduler.sink_policy
+    )
+
+
 def impl_names(llm):
     layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
     return {type(layer.impl).__name__ for layer in layers if hasattr(layer, "impl")}

@@ -126,7 +126,7 @@ def test_the_serving_suite_measures_every_row(tmp_path):
 @pytest.mark.slow
 def test_the_host_suite_measures_every_row(tmp_path):
     rows = run_bench(tmp_path, "host", "--shrink", "32")
-    assert len(rows) == 18
+    assert len(rows) == 19
     assert [row["met"] for row in rows if row["unit"] in ("tokens", "blocks")] == [True, True]
 
 
@@ -144,3 +144,24 @@ def test_baselines_run_on_the_policys_backend_and_on_their_own(monkeypatch):
     assert started == ["TRITON_ATTN", "CUSTOM", "TRITON_ATTN"]
     assert (same.value, "CUSTOM" in same.against) == (default.value, False)
     assert default.against.endswith(", on CUSTOM")
+
+
+@pytest.mark.slow
+def test_the_locomo_benchmark_finds_evidence_by_recall(tmp_path):
+    texts = ["Hi.", "Hi.", "I adopted a parrot.", *(f"Nice day, number {day}." for day in range(60))]
+    turns = [{"speaker": "AB"[n % 2], "dia_id": f"D1:{n}", "text": text} for n, text in enumerate(texts)]
+    asked = [("Who has a parrot?", "D1:2"), ("Which pet?", "D1:2"), ("And last?", "D1:62"), ("Lost?", "D9:9")]
+    questions = [{"question": question, "evidence": [evidence]} for question, evidence in asked]
+    chat = {"speaker_a": "A", "speaker_b": "B", "session_1_date_time": "May", "session_1": turns}
+    (tmp_path / "chats.json").write_text(json.dumps([{"conversation": chat, "qa": questions}]))
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.locomo",
+        tmp_path / "chats.json",
+        "--window=256",
+        "--recall-tokens=96",
+    ]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert json.loads(done.stdout) == {"questions": 3, "window": 1 / 3, "recall": 2 / 3}

@@ -189,6 +189,13 @@ def test_recall_matches_the_oracle_with_pins_and_full_layers():
 
 
 @pytest.mark.slow
+def test_chat_recall_reports_what_the_search_found():
+    flags = ["--recall", "--chat", "--cache", 500, "--kv-recall-tokens", 250, "--trials", 3, "--json"]
+    rows = run_command("eval", tiny_model(), *flags, *EXACT_AND_SMALL).json()["rows"]
+    assert [(row["answered"], row["quoted"]) for row in rows] == [(0, None), (0, None), (0, 3)]
+
+
+@pytest.mark.slow
 def test_real_text_in_pieces_gives_the_tokens_of_the_whole():
     from vllm_sink.tools.loading import load_tokenizer
     from vllm_sink.tools.text import read_pieces, tokenize

@@ -69,7 +69,7 @@ def stream_limit(policy: SinkPolicy) -> Bound:
 
 def no_exact_cut(policy: SinkPolicy) -> str:
     return (
-        f"{opening_words(policy.stream_limit)} However, more of your chat than that can influence the answer."
+        f"{opening_words(policy.stream_limit)} However, your chat cannot be cut to that and keep its answer."
     )
 
 
