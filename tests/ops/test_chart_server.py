@@ -15,7 +15,8 @@ from support.tiny import tiny_model
 
 pytestmark = pytest.mark.slow
 
-OUTPUT_TOKENS = 200
+# Enough that both streams are still running when the signal comes.
+OUTPUT_TOKENS = 1500
 NAME = "it's $(HOME) ${a} --b"
 
 
