@@ -94,7 +94,7 @@ def test_a_chat_expires_as_a_whole_a_while_after_its_last_change(chats, monkeypa
     assert said(chats.response(KEY, root.id)) == ["root"] and count_rows(chats) == [1, 1, 2, 2]
 
 
-def test_stretches_have_equal_keys_only_for_equal_items(chats):
+def test_prefixes_have_equal_keys_only_for_equal_items(chats):
     root = add(chats, chats.new_chat(), *map(str, range(1100)))
     places = [
         root,
@@ -106,17 +106,17 @@ def test_stretches_have_equal_keys_only_for_equal_items(chats):
 
     def note(place):
         stored = StoredChat(place.transcript, Carry(), [user("new")])
-        stretches = list(stored.stretches())
-        assert [n for _, start, stop in stretches for n in range(start, stop)] == stored.loaded[:-1]
-        for key, start, stop in stretches:
-            assert contents.setdefault(key, stored.read(start, stop)) == stored.items[start:stop]
-        keys.append({key for key, _, _ in stretches})
+        prefixes, items = list(stored.prefixes(len(stored.items))), stored.read(0, len(stored.items))
+        assert [stop - 1 for _, stop in reversed(prefixes)] == stored.loaded[:-1] and items == stored.items
+        for key, stop in prefixes:
+            assert contents.setdefault(key, items[:stop]) == items[:stop]
+        keys.append({key for key, _ in prefixes})
 
     for place in (*places, conversation):
         note(place)
     chats.delete_item(conversation, conversation.transcript.read_with_ids(0, 1)[0][0])
     note(chats.conversation(KEY, conversation.id))
-    assert len(keys[0] & keys[1] & keys[2]) == 2 and not keys[0] & keys[3]
+    assert keys[0] == keys[1] & keys[2] and not keys[0] & keys[3]
 
 
 def test_a_full_disk_leaves_nothing_half_written(tmp_path):

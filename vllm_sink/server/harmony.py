@@ -18,6 +18,7 @@ from vllm_sink.server.http_admission import only_counts
 from vllm_sink.server.options import RequestOptions
 from vllm_sink.server.prompt_notes import Chooser, Prompt, PromptNotes
 from vllm_sink.server.truncation import defer_truncation, is_automatic
+from vllm_sink.server.view.chat import Chat
 from vllm_sink.server.view.view import View
 
 
@@ -36,7 +37,9 @@ class _Rendering:
         renderer = self.renderer
         settings = renderer.admission.view_settings(self.options, is_automatic(renderer, self.tok_params))
         ruler = HarmonyRuler(renderer.measurements, scope=self.cache_salt)
-        self.chooser = chooser = renderer.view_chooser(list(messages), ruler, self.cache_salt)
+        self.chooser = chooser = renderer.view_chooser(
+            Chat(list(messages), ruler), self.options, self.cache_salt
+        )
         self.view = chooser(settings)
         return list(self.view.messages)
 

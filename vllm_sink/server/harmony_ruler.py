@@ -14,18 +14,20 @@ class HarmonyRuler(Ruler):
         return message.author.role.value
 
     def calls_tools(self, message: Message) -> bool:
-        return message.recipient is not None
+        return message.author.role == Role.ASSISTANT and message.recipient is not None
 
     def say(self, role: str, text: str) -> Message:
         message = HarmonyMessage.from_role_and_content(Role(role), text)
         return message.with_channel("final") if role == "assistant" else message
 
     def texts(self, message: Message) -> list[str]:
-        return [part.text for part in message.content if isinstance(part, TextContent)]
+        is_reasoning = message.author.role == Role.ASSISTANT and message.channel == "analysis"
+        return [] if is_reasoning or self.calls_tools(message) else _texts(message)
 
     def calls(self, message: Message) -> list[str]:
-        """A call's arguments are its text."""
-        return []
+        if not self.calls_tools(message):
+            return []
+        return [f"{message.recipient.removeprefix('functions.')}({''.join(_texts(message))})"]
 
     def edit_texts(self, message: Message, edit: Callable[[str], str]) -> Message:
         content = [
@@ -60,3 +62,7 @@ class HarmonyRuler(Ruler):
         lengths[0] += 0 if before else self.count(standing) - ending
         lengths[-1] += ending if is_last else 0
         return lengths
+
+
+def _texts(message: Message) -> list[str]:
+    return [part.text for part in message.content if isinstance(part, TextContent)]

@@ -21,6 +21,7 @@ from vllm_sink.server.options import OPTION_NAMES, OVERFLOW_ARG, RequestOptions,
 from vllm_sink.server.prompt_notes import Admitted, Prompt, PromptNotes
 from vllm_sink.server.renderer import ChatCall, calling
 from vllm_sink.server.report import Report, reports_of
+from vllm_sink.server.store.history import StoredHistory
 from vllm_sink.server.store.stored_chat import stored_chat_of
 from vllm_sink.server.system_merging import join_system, unmerged_messages
 
@@ -51,8 +52,15 @@ class HttpAdmission(Admission):
         options = self.parse_options(
             request.vllm_xargs, getattr(request, "prompt_logprobs", None) is not None
         )
-        stored = stored_chat_of(request)
-        return replace(options, num_left_out=stored.carry.num_messages) if stored else options
+        if not (stored := stored_chat_of(request)):
+            return options
+        # An earlier part of a stored chat is only measured, and gets no answer.
+        return replace(
+            options,
+            num_left_out=stored.carry.num_messages,
+            history_of=partial(StoredHistory, stored),
+            recall_tokens=options.recall_tokens if stored.is_complete else 0,
+        )
 
     def admit_request(self, request: Any, options: RequestOptions, prompts: list[Prompt]) -> None:
         """Note each prompt's pin and length for the engine, and report them to the client."""
@@ -69,11 +77,13 @@ class HttpAdmission(Admission):
         max_tokens = (min if is_beam_search else max)(each.max_tokens for each in admitted)
         if asked is None or max_tokens < asked:
             _set_max_tokens(request, max_tokens)
-        if not hasattr(request, "_kv_body"):
+        if "_kv_body" not in vars(request):
             # It is only rendered here, and its parameters must take the pin to another server.
             request.vllm_xargs = with_pin(request.vllm_xargs, admitted[0].pin)
         request._kv_reports = [
-            Report.of(self.policy, PromptNotes.of(prompt), self.granted(each.pin), _sent_messages(request))
+            Report.of(
+                self.policy, PromptNotes.of(prompt), self.granted(each.pin), _sent_messages(request), options
+            )
             for prompt, each in zip(prompts, admitted, strict=True)
         ]
         if stored:
@@ -119,7 +129,7 @@ def _max_tokens_fields(request: Any) -> list[str]:
 
 def _sent_messages(request: Any) -> list[Any]:
     """The body has them as the client listed them, where a route converts its request into a chat's."""
-    body = {**vars(request), **getattr(request, "_kv_body", {})}
+    body = {**vars(request), **vars(request).get("_kv_body", {})}
     sent = body.get("input" if isinstance(request, ResponsesRequest) else "messages")
     return sent if isinstance(sent, list) else [{"role": "user"}]
 

@@ -3,11 +3,13 @@
 import difflib
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from vllm_sink.policy import OVERFLOW_MODES, PIN_ARG, PIN_MODES, PolicyError, Settings, flag_for, is_count
+from vllm_sink.server.recall.history import History
+from vllm_sink.server.view.chat import Chat
 
 PIN_MODE_ARG = "kv_pin"
 OVERFLOW_ARG = "kv_overflow"
@@ -29,6 +31,8 @@ class RequestOptions:
     """Prompt logprobs are wanted, so every token's context matters and not only the answer's."""
     num_left_out: int = 0
     """Messages of a stored chat that were not loaded."""
+    history_of: Callable[[Chat], History] | None = None
+    """What recall searches, where that is more than the request's messages."""
 
     @classmethod
     def parse(

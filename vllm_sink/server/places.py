@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from vllm_sink.server.view.chat import CALL, REPLY
+from vllm_sink.server.view.chat import CALL, REPLY, Chat
 
 
 def places(kinds: str, indices: Sequence[int], sent: Sequence[Any]) -> list[range]:
@@ -20,6 +20,13 @@ def places(kinds: str, indices: Sequence[int], sent: Sequence[Any]) -> list[rang
         is_matched = len(ours) == len(theirs) > 0
         found.append(theirs[index - ours.start :][:1] if is_matched else theirs)
     return found[::-1]
+
+
+def items_of(chat: Chat, indices: list[int], sent: Sequence[Any]) -> list[int]:
+    """The two lists are mostly the same, which spares a walk back through a long chat."""
+    if len(chat) == len(sent) and all(chat.messages[index] == sent[index] for index in indices):
+        return indices
+    return sorted({item for place in places(chat.kinds, indices, sent) for item in place})
 
 
 def first_from(kinds: str, index: int, sent: Sequence[Any]) -> int:

@@ -15,17 +15,18 @@ from vllm.renderers import ChatParams, TokenizeParams
 from vllm.renderers.chat_utils import has_non_text_content
 
 from vllm_sink.server.limits.renderer import LimitedRenderer
+from vllm_sink.server.message_parts import listed
 from vllm_sink.server.options import RequestOptions
 from vllm_sink.server.prompt_notes import Chooser, Prompt, PromptNotes
 from vllm_sink.server.recall.history import SentHistory
 from vllm_sink.server.recall.note import Recall
 from vllm_sink.server.system_merging import Merge, merge_of
-from vllm_sink.server.template_ruler import TemplateRuler, listed, without_positions
+from vllm_sink.server.template_ruler import TemplateRuler, without_positions
 from vllm_sink.server.truncation import Truncation, defer_truncation, is_automatic
 from vllm_sink.server.view.chat import Chat
 from vllm_sink.server.view.choice import choose_view
 from vllm_sink.server.view.recall import Note, Search
-from vllm_sink.server.view.ruler import Measurements, Messages, Ruler, serialize
+from vllm_sink.server.view.ruler import Measurements, serialize
 from vllm_sink.server.view.view import View
 
 
@@ -55,11 +56,12 @@ class SinkRenderer(LimitedRenderer):
     def measurements(self) -> Measurements:
         return Measurements()
 
-    def view_chooser(self, messages: Messages, ruler: Ruler, cache_salt: object) -> Chooser:
+    def view_chooser(self, chat: Chat, options: RequestOptions, cache_salt: object) -> Chooser:
         def recall(search: Search) -> Note | None:
-            return self._recall.note(SentHistory(messages, ruler, cache_salt), search)
+            history = options.history_of(chat) if options.history_of else SentHistory(chat, cache_salt)
+            return self._recall.note(history, search)
 
-        return partial(choose_view, Chat(messages, ruler), recaller=recall)
+        return partial(choose_view, chat, recaller=recall)
 
     @cached_property
     def _recall(self) -> Recall:
@@ -168,7 +170,7 @@ class _Chats:
             cache_salt,
             self._call.merge_system or merge_of(renderer, self._chat_params, messages),
         )
-        return renderer.view_chooser(messages, ruler, cache_salt)
+        return renderer.view_chooser(Chat(messages, ruler), self._call.options, cache_salt)
 
     def _messages(self, view: View | None, sent: list[Any]) -> list[Any]:
         if view is None:

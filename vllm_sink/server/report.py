@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from vllm_sink.policy import SinkPolicy
-from vllm_sink.server.places import first_from, places
+from vllm_sink.server.options import RequestOptions
+from vllm_sink.server.places import first_from, items_of
 from vllm_sink.server.prompt_notes import PromptNotes
 
 PINNED, EVICTED, FIRST_VISIBLE, RECALLED = FIELDS = (
@@ -26,7 +27,9 @@ class Report:
     """The fields that only a chat has. They count in the client's list, and hold when the answer starts."""
 
     @classmethod
-    def of(cls, policy: SinkPolicy, notes: PromptNotes, pin: int, sent: Sequence[Any]) -> Self:
+    def of(
+        cls, policy: SinkPolicy, notes: PromptNotes, pin: int, sent: Sequence[Any], options: RequestOptions
+    ) -> Self:
         """`sent` is the client's own list, from which vLLM made the chat's messages."""
         admitted, view = notes.admitted, notes.view
         assert admitted is not None
@@ -39,8 +42,10 @@ class Report:
                 kinds, view.first_visible(num_visible if has_gap else None), sent
             )
             if view.settings.recall_tokens:
-                recalled = places(kinds, view.recalled(num_visible), sent)
-                about_messages[RECALLED] = sorted({item for place in recalled for item in place})
+                recalled = view.recalled(num_visible)
+                about_messages[RECALLED] = (
+                    recalled if options.history_of else items_of(view.sent, recalled, sent)
+                )
         return cls(policy, pin, admitted.num_prompt, admitted.num_cut, about_messages)
 
     def fields(self, num_tokens: int) -> dict[str, Any]:
@@ -50,8 +55,8 @@ class Report:
 
 
 def reports_of(request: Any) -> list[Report]:
-    """One for each prompt that was admitted for the request."""
-    return getattr(request, "_kv_reports", [])
+    """One for each prompt that was admitted. `getattr` would also find a field of the request's body."""
+    return vars(request).get("_kv_reports", [])
 
 
 def total(fields: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

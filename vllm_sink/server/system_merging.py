@@ -35,7 +35,7 @@ def _has_role(messages: Messages, role: str) -> bool:
 
 def unmerged_messages(request: Any) -> list[Message] | None:
     """None unless the Anthropic route has joined later system messages to the request's first."""
-    return getattr(request, "_kv_unmerged_messages", None)
+    return vars(request).get("_kv_unmerged_messages")
 
 
 def join_system(messages: Messages) -> list[Message]:

@@ -13,11 +13,20 @@ import re
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from vllm.logger import init_logger
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
+from vllm_sink.server.message_parts import (
+    calls_of,
+    copied,
+    edited,
+    parts_of,
+    text_of,
+    texts_of,
+    with_function,
+    with_parts,
+)
 from vllm_sink.server.system_merging import Merge
 from vllm_sink.server.view.ruler import Measurements, Message, Messages, Ruler, Unmeasurable
 
@@ -64,14 +73,13 @@ class TemplateRuler(Ruler):
         return {"role": role, "content": text}
 
     def texts(self, message: Message) -> list[str]:
-        return [text for text in map(_text_of, _parts(message)) if text is not None]
+        return texts_of(message)
 
     def calls(self, message: Message) -> list[str]:
-        functions = (call.get("function") or {} for call in message.get("tool_calls") or ())
-        return [f"{function.get('name')}({_as_json(function.get('arguments'))})" for function in functions]
+        return calls_of(message)
 
     def edit_texts(self, message: Message, edit: Callable[[str], str]) -> Message:
-        return _with_parts(message, [_edited(part, edit) for part in _parts(message)])
+        return with_parts(message, [edited(part, edit) for part in parts_of(message)])
 
     def gathered_roles(self, standing: Messages, roles: Sequence[str]) -> list[str]:
         later = [self.say(role, _MARK.format(number)) for number, role in enumerate(roles, 1)]
@@ -155,7 +163,7 @@ class TemplateRuler(Ruler):
             options = {"add_generation_prompt": True, "continue_final_message": False}
             params = replace(params, chat_template_kwargs=params.chat_template_kwargs | options)
         try:
-            _, prompt = self._renderer.render_messages(self.as_rendered(list(map(_copy, messages))), params)
+            _, prompt = self._renderer.render_messages(self.as_rendered(list(map(copied, messages))), params)
         except Exception as error:  # A template is a program, and may raise anything.
             logger.warning_once(
                 "Cannot find the parts of a chat with this template: %s.", type(error).__name__
@@ -186,53 +194,6 @@ def without_positions(params: ChatParams) -> ChatParams:
     return replace(params, chat_template_kwargs=kwargs)
 
 
-def listed(messages: Messages) -> list[Message]:
-    """Pydantic leaves some lists as iterators, which rendering a message once would use up."""
-    for message in messages:
-        for field in ("content", "tool_calls"):
-            if isinstance(message.get(field), Iterator):
-                message[field] = list(message[field])
-    return list(messages)
-
-
-def _copy(message: Message) -> Message:
-    """vLLM parses a call's arguments in place."""
-    if not isinstance(calls := message.get("tool_calls"), list):
-        return message
-    return {**message, "tool_calls": [_with_function(call) for call in calls]}
-
-
-def _with_function(call: Any, **fields: str) -> Any:
-    """A malformed call is left for the real rendering to refuse."""
-    is_valid = isinstance(call, dict) and isinstance(call.get("function"), dict)
-    return {**call, "function": {**call["function"], **fields}} if is_valid else call
-
-
-def _as_json(arguments: object) -> str:
-    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-
-def _parts(message: Message) -> list[Any]:
-    content = message.get("content") or ""
-    return list(content) if isinstance(content, list | tuple) else [content]
-
-
-def _with_parts(message: Message, parts: list[Any]) -> Message:
-    is_list = bool(message.get("content")) and isinstance(message["content"], list | tuple)
-    return {**message, "content": parts if is_list else parts[0]}
-
-
-def _text_of(part: Any) -> str | None:
-    text = part.get("text") if isinstance(part, dict) else part
-    return text if isinstance(text, str) else None
-
-
-def _edited(part: Any, edit: Callable[[str], str]) -> Any:
-    if (text := _text_of(part)) is None:
-        return part
-    return {**part, "text": edit(text)} if isinstance(part, dict) else edit(text)
-
-
 def _marked(message: Message, number: int) -> Message:
     """The mark goes before any white space at the end, which a template may trim."""
 
@@ -240,11 +201,9 @@ def _marked(message: Message, number: int) -> Message:
         stripped = text.rstrip()
         return stripped + _MARK.format(number) + text[len(stripped) :]
 
-    *parts, last = _parts(message)
-    ending = (
-        [_edited(last, mark)] if _text_of(last) is not None else [last, {"type": "text", "text": mark("")}]
-    )
-    return _with_parts(message, [*parts, *ending])
+    *parts, last = parts_of(message)
+    ending = [edited(last, mark)] if text_of(last) is not None else [last, {"type": "text", "text": mark("")}]
+    return with_parts(message, [*parts, *ending])
 
 
 def _all_marked(messages: Messages) -> Iterator[Message]:
@@ -254,9 +213,9 @@ def _all_marked(messages: Messages) -> Iterator[Message]:
         if message.get("tool_calls"):
             yield message
         else:
-            first, *others = _parts(marked := _marked(message, number))
+            first, *others = parts_of(marked := _marked(message, number))
             start = _MARK.format(number - 1) if follows_call else ""
-            yield _with_parts(marked, [_edited(first, start.__add__), *others])
+            yield with_parts(marked, [edited(first, start.__add__), *others])
         follows_call = bool(message.get("tool_calls"))
 
 
@@ -266,6 +225,6 @@ def _marked_replies(reply: Message | None) -> Iterator[Message]:
     if not (calls := reply and reply.get("tool_calls")):
         yield {"role": "assistant", "content": mark}
         return
-    marked = [_with_function(call, arguments=json.dumps({"mark": mark})) for call in calls]
+    marked = [with_function(call, arguments=json.dumps({"mark": mark})) for call in calls]
     yield {"role": "assistant", "content": "", "tool_calls": marked}
     yield {"role": "assistant", "content": mark, "tool_calls": marked}

@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from vllm_sink.server.view.ruler import Messages, Ruler, serialize
+from vllm_sink.server.view.chat import Chat
+from vllm_sink.server.view.ruler import serialize
 
 _SPEAKERS = {"user": "User", "assistant": "Assistant", "system": "System", "developer": "System"}
 _BREAKS = [re.compile(pattern) for pattern in (r"\n|[.!?]\s|[。！？]", r"\s|[，、；]")]  # noqa: RUF001
@@ -21,16 +22,17 @@ class Entry(NamedTuple):
 class History(Protocol):
     """The messages of one chat. A position counts in its own list, which may hold more than was rendered."""
 
-    def position(self, index: int) -> int:
-        """Of a message of the chat that is being rendered."""
+    def positions(self, indices: Sequence[int]) -> list[list[int]]:
+        """Of each of these messages of the chat that is being rendered, which are in ascending order."""
 
-    def prefixes(self, end: int) -> Iterator[tuple[bytes, int]]:
-        """Keys and ends of the messages before `end`, then of shorter lists that earlier turns may have had.
+    def prefixes(self, end: int) -> Iterator[tuple[object, int]]:
+        """Keys and ends of ever shorter starts of the chat, up to `end`. Earlier turns searched some of them.
 
         Keys are equal only for equal messages of one tenant.
         """
 
-    def read(self, start: int, end: int) -> Iterator[Entry]: ...
+    def read(self, start: int, end: int) -> Iterator[Entry]:
+        """Without the standing instructions."""
 
 
 class SentHistory:
@@ -39,29 +41,31 @@ class SentHistory:
     # Digests are chained over this many messages, which is also as far back as an earlier turn is looked for.
     STRETCH = 128
 
-    def __init__(self, messages: Messages, ruler: Ruler, cache_salt: object) -> None:
-        self._messages, self._ruler, self._cache_salt = messages, ruler, cache_salt
+    def __init__(self, chat: Chat, cache_salt: object) -> None:
+        self._chat, self._cache_salt = chat, cache_salt
 
-    def position(self, index: int) -> int:
-        return index
+    def positions(self, indices: Sequence[int]) -> list[list[int]]:
+        return [[index] for index in indices]
 
-    def prefixes(self, end: int) -> Iterator[tuple[bytes, int]]:
-        step, chain = self.STRETCH, [_digest(b"", repr(self._cache_salt))]
+    def prefixes(self, end: int) -> Iterator[tuple[object, int]]:
+        messages, step, chain = self._chat.messages, self.STRETCH, [_digest(b"", repr(self._cache_salt))]
         for start in range(0, end - step + 1, step):
-            chain.append(_digest(chain[-1], self._messages[start : start + step]))
+            chain.append(_digest(chain[-1], messages[start : start + step]))
         for count in range(end, max(end - step, 0), -1):
-            yield _digest(chain[count // step], self._messages[count - count % step : count]), count
+            yield _digest(chain[count // step], messages[count - count % step : count]), count
 
     def read(self, start: int, end: int) -> Iterator[Entry]:
-        return entries(self._ruler, zip(range(start, end), self._messages[start:end], strict=True))
+        ruler = self._chat.ruler
+        for index in range(max(start, self._chat.num_standing), end):
+            message = self._chat.messages[index]
+            yield from entries(index, ruler.role(message), [*ruler.texts(message), *ruler.calls(message)])
 
 
-def entries(ruler: Ruler, messages: Iterator[tuple[int, object]]) -> Iterator[Entry]:
-    for position, message in messages:
-        speaker = _SPEAKERS.get(ruler.role(message), "Tool")
-        for text in (*ruler.texts(message), *ruler.calls(message)):
-            if text.strip():
-                yield Entry(position, speaker, text if text.isascii() else _SURROGATE.sub("\ufffd", text))
+def entries(position: int, role: str, texts: list[str]) -> Iterator[Entry]:
+    for text in filter(str.strip, texts):
+        yield Entry(
+            position, _SPEAKERS.get(role, "Tool"), text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+        )
 
 
 def split(text: str, num_bytes: int) -> Iterator[str]:

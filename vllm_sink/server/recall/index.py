@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import itertools
 import json
 import sqlite3
 import threading
@@ -17,8 +18,10 @@ from vllm_sink.server.recall.words import query_phrases, spaced
 # What answers a question is often said just before or after the words that match it.
 NEIGHBOUR_WEIGHTS = {0: 1.0, -1: 0.4, 1: 0.4, -2: 0.15, 2: 0.15}
 # A search scores about this many matches: in a long chat it leaves out the commonest words.
-MAX_MATCHES = 5000
+MAX_MATCHES = 4000
 CAPACITY_BYTES = 2**29
+# For the index of a chat's previous turn, in messages.
+MAX_LOOK_BACK = 4096
 
 _SCHEMA = """
 CREATE TABLE parts (id INTEGER PRIMARY KEY, position INTEGER, speaker TEXT, text TEXT, is_first, is_last);
@@ -53,17 +56,28 @@ class Index:
 
     def extend(self, entries: Iterable[Entry], end: int) -> None:
         with self._db:
-            for position, speaker, text in entries:
-                texts, first = list(split(text, self._part_bytes)), self._num_parts
-                self._num_parts += len(texts)
-                parts = [
-                    Part(id, position, speaker, part, id == first, id == self._num_parts - 1)
-                    for id, part in enumerate(texts, first)
-                ]
-                self._db.executemany("INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?)", parts)
-                words = ((part.id, spaced(part.text)) for part in parts)
-                self._db.executemany("INSERT INTO words (rowid, text) VALUES (?, ?)", words)
+            self._add(entries)
         self.end = end
+
+    @contextlib.contextmanager
+    def extended_for_now(self, entries: Iterable[Entry]) -> Iterator[None]:
+        num_parts = self._num_parts
+        self._add(entries)
+        yield
+        self._db.rollback()
+        self._num_parts = num_parts
+
+    def _add(self, entries: Iterable[Entry]) -> None:
+        for position, speaker, text in entries:
+            texts, first = list(split(text, self._part_bytes)), self._num_parts
+            self._num_parts += len(texts)
+            parts = [
+                Part(id, position, speaker, part, id == first, id == self._num_parts - 1)
+                for id, part in enumerate(texts, first)
+            ]
+            self._db.executemany("INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?)", parts)
+            words = ((part.id, spaced(part.text)) for part in parts)
+            self._db.executemany("INSERT INTO words (rowid, text) VALUES (?, ?)", words)
 
     def search(self, text: str, limit: int) -> list[tuple[float, Part]]:
         """The best parts, best first. Of equals, the later one comes first."""
@@ -101,22 +115,24 @@ class Indexes:
     """Those of recent chats, by their content. A chat's next turn takes its index over and extends it."""
 
     def __init__(self) -> None:
-        self._idle: LRUCache[tuple[bytes, int], Index] = LRUCache(
+        self._idle: LRUCache[tuple[object, int], Index] = LRUCache(
             CAPACITY_BYTES, lambda index: index.num_bytes
         )
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def of(self, history: History, end: int, part_bytes: int) -> Iterator[Index]:
-        keys, index = [], None
-        for key, _ in history.prefixes(end):
-            keys.append((key, part_bytes))
-            with self._lock:
-                if index := self._idle.pop(keys[-1], None):
-                    break
-        index = index or Index(part_bytes)
-        index.extend(history.read(index.end, end), end)
-        yield index
+        prefixes = itertools.islice(history.prefixes(end), MAX_LOOK_BACK)
+        key, keyed_end = longest = next(prefixes, (None, 0))
+        taken = (self._take((earlier, part_bytes)) for earlier, _ in itertools.chain([longest], prefixes))
+        index = next(filter(None, taken), None) or Index(part_bytes)
+        index.extend(history.read(index.end, keyed_end), keyed_end)
+        with index.extended_for_now(history.read(keyed_end, end)):
+            yield index
         # The cache refuses an index that is larger than all of it.
         with self._lock, contextlib.suppress(ValueError):
-            self._idle[keys[0]] = index
+            self._idle[key, part_bytes] = index
+
+    def _take(self, key: tuple[object, int]) -> Index | None:
+        with self._lock:
+            return self._idle.pop(key, None)

@@ -16,8 +16,8 @@ CLOSING = "[End of quotes.]\n\n"
 # A weak match takes the model's attention from a strong one.
 MIN_SHARE_OF_BEST = 0.1
 MIN_PART_BYTES, MAX_PART_BYTES = 32, 512
-# No quotation is shorter.
-MIN_QUOTE_TOKENS = 8
+# Once this many parts have not fitted, the note is as good as full.
+MAX_TOO_LONG = 8
 
 
 class Recall:
@@ -29,10 +29,10 @@ class Recall:
 
     def note(self, history: History, search: Search) -> Note | None:
         part_bytes = min(max(search.max_tokens // 2, MIN_PART_BYTES), MAX_PART_BYTES)
-        end, hidden_end = history.position(search.ask), history.position(search.first_visible)
-        pinned = {
-            p for index in search.pinned for p in range(history.position(index), history.position(index + 1))
-        }
+        end, hidden_end = (
+            min(history.positions([at])[0], default=0) for at in (search.ask, search.first_visible)
+        )
+        pinned = {position for place in history.positions(sorted(search.pinned)) for position in place}
         with self._indexes.of(history, end, part_bytes) as index:
             # Many of the best may be in view already.
             found = index.search(search.text, limit=128 + search.max_tokens // 4)
@@ -55,13 +55,14 @@ class Recall:
         """Best first. A text that was said several times is quoted once."""
         room = num_tokens - self._count(OPENING + CLOSING)
         chosen: dict[tuple[str, str], Part] = {}
+        num_too_long = 0
         for part in parts:
-            if room < MIN_QUOTE_TOKENS:
-                break
-            is_new = (part.speaker, part.text) not in chosen
-            # A token is seldom more than eight characters.
-            if is_new and len(part.text) <= 8 * room and (cost := self._count(self._line([part]))) <= room:
+            if (part.speaker, part.text) in chosen:
+                continue
+            if (cost := self._count(self._line([part]))) <= room:
                 chosen[part.speaker, part.text], room = part, room - cost
+            elif (num_too_long := num_too_long + 1) == MAX_TOO_LONG:
+                break
         return list(chosen.values())
 
     def _lines(self, parts: Sequence[Part]) -> list[str]:

@@ -20,7 +20,7 @@ _QUESTION_WORD = re.compile(
     "who|whom|whose|why|will|with|would|you|your"
 )
 # Of a long message, such as a paste with its question, the two ends are searched for.
-_MAX_QUERY_CHARS = 512
+_MAX_QUERY_CHARS = 256
 
 
 def spaced(text: str) -> str:

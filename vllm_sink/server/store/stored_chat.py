@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.exceptions import VLLMValidationError
 
-from vllm_sink.server.report import FIRST_VISIBLE, RECALLED, Report
+from vllm_sink.server.report import FIRST_VISIBLE, Report
 from vllm_sink.server.store.items import ADDITIONAL_TOOLS, TOOL_SEARCH_OUTPUT, Item, reply_starts
 from vllm_sink.server.view.carry import is_tail_short, leave_out
 from vllm_sink.server.view.ruler import Unmeasurable
@@ -53,14 +53,14 @@ class StoredChat:
     """It is `_kv_stored` on a Responses request that is stored, or that continues a stored chat.
 
     A position counts the items of the whole chat from 0: the stored ones, then the request's own.
-    `loaded[n]` is the position of `request.input[n]`. `stretches` and `read` give all the stored items that
-    come before the request's own, loaded or not, as the JSON of the Responses API. Both block, may be called
-    from any thread, and raise an `HTTPException` if the store fails.
+    `loaded[n]` is the position of `input[n]`, which is `request.input[n]` as JSON. `read` gives any items,
+    loaded or not. It and `prefixes` block, and raise an `HTTPException` if the store fails.
     """
 
     def __init__(self, transcript: "Transcript", carry: Carry, new_items: Sequence[Item]) -> None:
         """Blocks. With many items that no turn has seen, it loads the next part, and is not `is_complete`."""
         self._transcript, self.carry, self.next_carry = transcript, carry, carry
+        self._new_items = new_items
         self._stop = transcript.stop_within(carry.num_seen, carry.num_seen + PART_ITEMS, PART_BYTES)
         self.is_complete = self._stop == transcript.length
         edges = [0, *(edge for gap in carry.gaps for edge in gap), self._stop]
@@ -77,19 +77,15 @@ class StoredChat:
         self._num_seen = positions[-1] + 1 if positions else 0
         # vLLM moves these from a request's input to its tools.
         in_input = [n for n, item in enumerate(self.items) if item.get("type") != ADDITIONAL_TOOLS]
-        self._positions, self._input = positions, [self.items[n] for n in in_input]
+        self._positions, self.input = positions, [self.items[n] for n in in_input]
         self.loaded = [positions[n] for n in in_input]
 
-    def stretches(self) -> Iterator[tuple[str, int, int]]:
-        """The key, start and stop of each run of items, in order and without gaps.
-
-        Equal keys mean equal items, in any chat of any tenant. A run is 1,024 items, or 64 near the end. The
-        last may be shorter, and only it has a new key on every turn.
-        """
-        return self._transcript.stretches(self._stop)
+    def prefixes(self, stop: int) -> Iterator[tuple[object, int]]:
+        return self._transcript.prefixes(min(stop, self._stop))
 
     def read(self, start: int, stop: int) -> list[Item]:
-        return self._transcript.read(start, stop)
+        own = self._new_items[max(start - self._stop, 0) : max(stop - self._stop, 0)]
+        return [*self._transcript.read(start, stop), *own]
 
     def settle(self, view: View | None, num_prompt: int) -> None:
         """Once the loaded items are rendered: check that they were enough, and find the next carry."""
@@ -110,8 +106,6 @@ class StoredChat:
             after_gaps = self.carry.gaps[-1][1] if self.carry.gaps else 0
             first = about[FIRST_VISIBLE] and [*self.loaded, self._num_seen][about[FIRST_VISIBLE]]
             about[FIRST_VISIBLE] = max(first, after_gaps)
-        if RECALLED in about:
-            about[RECALLED] = [self.loaded[index] for index in about[RECALLED]]
         return replace(report, num_cut=report.num_cut + self.carry.num_tokens, about_messages=about)
 
     def _settle(self, view: View, num_prompt: int) -> bool:
@@ -138,8 +132,8 @@ class StoredChat:
 
     def _step_edges(self, view: View) -> list[int] | None:
         """The position at which each of the view's steps starts. None if its replies are not the items'."""
-        starts = reply_starts(self._input)
-        if starts and all(item.get("role") in ("system", "developer") for item in self._input[: starts[0]]):
+        starts = reply_starts(self.input)
+        if starts and all(item.get("role") in ("system", "developer") for item in self.input[: starts[0]]):
             # A greeting belongs to the opening.
             del starts[0]
         return [0, *(self.loaded[n] for n in starts)] if len(starts) == len(view.sent.reply_starts) else None

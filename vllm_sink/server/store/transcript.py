@@ -16,8 +16,6 @@ from vllm_sink.server.store.items import Item
 from vllm_sink.server.store.schema import branches, items
 
 ID_PATTERN = re.compile(r"[\w-]{1,128}", re.ASCII)
-# In items. The smaller ones are for the end of the chat, which grows.
-STRETCH_SIZES = (1024, 64)
 
 
 def _path() -> Any:
@@ -71,14 +69,15 @@ class Transcript:
             raise not_found("Item", item_id)
         return found[0].position
 
-    def stretches(self, length: int) -> Iterator[tuple[str, int, int]]:
-        """The branch that holds an item settles all the items before it, until one is deleted."""
-        path, start = self._query(_BRANCHES) if length else [], 0
-        while start < length:
-            stop = next((start + size for size in STRETCH_SIZES if start + size <= length), length)
+    def prefixes(self, length: int) -> Iterator[tuple[object, int]]:
+        """A key for the first `length` items, then for ever fewer. Equal keys mean equal items.
+
+        The branch that holds an item settles all the items before it, until one is deleted.
+        """
+        path = self._query(_BRANCHES) if length else []
+        for stop in range(length, 0, -1):
             branch = path[bisect.bisect_left(path, stop, key=lambda row: row.start) - 1]
-            yield f"{branch.id}:{self.revision}:{start}:{stop}", start, stop
-            start = stop
+            yield (branch.id, self.revision, stop), stop
 
     def _rows(self, query: Any, start: int, stop: int) -> list[Any]:
         if start >= (stop := min(stop, self.length)):

@@ -44,11 +44,7 @@ def recall(selection: Selection, settings: ViewSettings, recaller: Recaller) -> 
         return None
     first_visible = chat.first_within(window - ask_tokens - num_tokens, ask.start, selection.rest)
     text = "\n".join(text for index in ask.indices if chat.kinds[index] == USER for text in chat.texts(index))
-    pinned = [
-        *(() if settings.pin == "none" else range(chat.num_standing)),
-        *selection.pinned,
-        *selection.reminders,
-    ]
+    pinned = [*selection.pinned, *selection.reminders]
     return recaller(Search(text, ask.start, first_visible, pinned, num_tokens, settings.recall_tokens))
 
 
