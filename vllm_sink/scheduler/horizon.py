@@ -27,7 +27,8 @@ def configured_reach(model_config: ModelConfig, policy: SinkPolicy) -> int | Non
     local = model_config.get_sliding_window() or policy.window
     num_local = list(getattr(config, "layer_types", None) or ()).count("sliding_attention")
     num_others = model_config.get_total_num_hidden_layers() - num_local
-    reach = num_local * (local - 1) + num_others * (max(local, policy.window) - 1)
+    # Some models' local layers see one token more than their config says.
+    reach = num_local * local + num_others * (max(local, policy.window) - 1)
     return min(reach, policy.horizon_windows * policy.window) if policy.horizon_windows else reach
 
 

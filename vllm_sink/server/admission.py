@@ -226,7 +226,7 @@ class Admission:
 
 
 def _has_media(prompt: Prompt) -> bool:
-    return prompt.get("type") == "multimodal"
+    return prompt.get("type") == "multimodal" or PromptNotes.of(prompt).has_media
 
 
 def _length(prompt: Prompt) -> int:

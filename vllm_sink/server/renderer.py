@@ -153,7 +153,8 @@ class _Chats:
 
     def noted(self, prompts: list[Prompt]) -> list[Prompt]:
         for prompt, view, choose in zip(prompts, self.views, self._choosers, strict=True):
-            PromptNotes(view, choose, self._render_again, self._truncation).attach_to(prompt)
+            has_media = view is None and not self._call.only_counts
+            PromptNotes(view, choose, self._render_again, self._truncation, has_media).attach_to(prompt)
         return prompts
 
     def _chooser(self, messages: list[Any]) -> Chooser | None:

@@ -14,9 +14,9 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from vllm.logger import init_logger
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
+from vllm_sink.policy import MIN_DEFAULT_STREAM_LIMIT
 from vllm_sink.server.message_parts import (
     calls_of,
     copied,
@@ -30,8 +30,6 @@ from vllm_sink.server.message_parts import (
 from vllm_sink.server.system_merging import Merge
 from vllm_sink.server.view.ruler import Measurements, Message, Messages, Ruler, Unmeasurable
 
-logger = init_logger("vllm." + __name__)
-
 # Renderers give text, or token ids where they have no template (Mistral's tokenizers).
 Rendering = str | list[int]
 
@@ -39,6 +37,8 @@ Rendering = str | list[int]
 _MARK = f"qzx{secrets.token_hex(6)}n{{}}xzq"
 _MARKS = re.compile(_MARK.format(r"(\d+)"))
 _USER, _REPLY = {"role": "user", "content": "."}, {"role": "assistant", "content": "."}
+# Each rendering repeats the tools and instructions, so one request may print only so much in all.
+_CHARS_PER_TOKEN_OF_LIMIT, _RENDERING_COST = 2**10, 2**14
 # Cohere's renderer looks these up by a message's place in the list, which a cut changes.
 _BY_POSITION = ("_messages_citations", "_tool_message_v2_content")
 
@@ -58,6 +58,9 @@ class TemplateRuler(Ruler):
         self._add_special_tokens = add_special_tokens
         self._cache_salt = cache_salt
         self._merge_system = merge_system or list
+        self._chars_left = _CHARS_PER_TOKEN_OF_LIMIT * max(
+            renderer.model_config.max_model_len, MIN_DEFAULT_STREAM_LIMIT
+        )
         super().__init__(measurements, (self._params, add_special_tokens, cache_salt, merge_system))
 
     def as_rendered(self, messages: Messages) -> list[Message]:
@@ -165,11 +168,15 @@ class TemplateRuler(Ruler):
         try:
             _, prompt = self._renderer.render_messages(self.as_rendered(list(map(copied, messages))), params)
         except Exception as error:  # A template is a program, and may raise anything.
-            logger.warning_once(
-                "Cannot find the parts of a chat with this template: %s.", type(error).__name__
-            )
             raise Unmeasurable from error
-        return prompt.get("prompt_token_ids") or prompt["prompt"]
+        rendering = prompt.get("prompt_token_ids") or prompt["prompt"]
+        self._chars_left -= _RENDERING_COST + len(rendering)
+        if self._chars_left < 0:
+            problem = (
+                "The chat takes more work to measure than this server allows. Send fewer messages or tools."
+            )
+            self._renderer.admission.refuse("too_large", problem, "messages")
+        return rendering
 
     def _count(self, rendering: Rendering, add_special_tokens: bool = False) -> int:
         """A text that is far longer than any request may be is counted only until that is clear."""

@@ -20,7 +20,9 @@ def choose_view(chat: Chat, settings: ViewSettings, recaller: Recaller) -> View:
         view = _with_cuts(chat, settings)
         if view.is_changed and view.fits_cache_whole:
             return _without_cuts(view)
-        note = recall(view.selection, settings, recaller) if settings.recall_tokens else None
+        note = (
+            recall(view.selection, settings, recaller) if settings.recall_tokens and view.pin_fits else None
+        )
         return replace(view, note=note) if note else view
     except Unmeasurable:
         whole = Selection(chat, pinned=(), rest=chat.num_standing)
@@ -35,6 +37,9 @@ def opening_of(sent: Chat, settings: ViewSettings) -> Selection:
 
 def _with_cuts(sent: Chat, settings: ViewSettings) -> View:
     selection = opening_of(sent, settings)
+    if settings.pin != "none" and selection.pin > settings.ceiling:
+        # It is served only while nothing is evicted, so there is no more to decide.
+        return _view(sent, selection, settings)
     if settings.pin == "auto":
         selection = pin_task(selection, settings)
     view = _view(sent, keep_recent_reminders(selection, settings), settings)

@@ -63,9 +63,10 @@ def cut_to_stream_limit(
 
 
 def head_holding(selection: Selection, pin: int) -> tuple[int, int] | None:
-    """The first place for a cut that leaves the pinned tokens as they are, and the tokens before it."""
-    chat = selection.chat
-    for end in chat.reply_starts[bisect.bisect_left(chat.reply_starts, selection.rest) :]:
+    """An early place for a cut that leaves the pinned tokens as they are, and the tokens before it."""
+    starts = selection.chat.reply_starts
+    ends = starts[bisect.bisect_left(starts, selection.rest) :]
+    for end in (ends[2**exponent - 1] for exponent in range(len(ends).bit_length())):
         head = replace(selection, pinned=[*selection.pinned, *range(selection.rest, end)], rest=end)
         if head.pin >= pin:
             return end, head.pin

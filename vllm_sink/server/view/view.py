@@ -1,6 +1,7 @@
 """A chosen view, and what it shows once its prompt is rendered."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,25 +40,28 @@ class View:
         return with_note(self.selection.chat, messages, self.note) if self.note else messages
 
     @property
+    def pin_fits(self) -> bool:
+        return self.pin is not None and self.pin <= self.settings.ceiling
+
+    @property
     def note_tokens(self) -> int:
         return self.note.num_tokens if self.note else 0
 
     @property
     def num_rewound(self) -> int:
         """How far the next turn, which drops the note, goes back from the newest user message's end."""
-        chat = self.selection.chat
-        return (
-            self.note_tokens + chat.count_tail(*chat.asks[-1][:2], self.selection.reminders)
-            if self.note
-            else 0
-        )
+        if not self.note:
+            return 0
+        chat, ask = self.selection.chat, self.selection.chat.asks[-1]
+        return self.note.num_tokens + chat.count_tail(ask.start, ask.end, self.selection.reminders)
 
     def recalled(self, num_visible: int) -> list[int]:
         """The quoted messages, while the window holds all of the note."""
-        if not self.note:
-            return []
-        tail = self.selection.count_tail(self.selection.chat.asks[-1].start)
-        return self.note.positions if tail + self.note.num_tokens <= num_visible else []
+        with suppress(Unmeasurable):
+            if self.note:
+                tail = self.selection.count_tail(self.selection.chat.asks[-1].start)
+                return self.note.positions if tail + self.note.num_tokens <= num_visible else []
+        return []
 
     @property
     def is_cut(self) -> bool:
