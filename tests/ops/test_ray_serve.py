@@ -150,11 +150,12 @@ def test_ray_s_metrics_count_exactly_and_feed_the_dashboard(server, monitor):
     for seed in range(3):
         complete(server, 2000, 2, seed, vllm_xargs={"kv_sink_tokens": 7})
     server.post("/v1/completions", **completion(200, 1, 0, vllm_xargs={"kv_overflow": "none"}))
+    complete(server, 200, 1, 0, truncate_prompt_tokens=-1)
     eventually(lambda: small_pins() == 3, seconds=90)
     assert monitor.value('vllm_sink_refused_requests_total{reason="overflow"}') == 1
 
-    # Ray shows a counter only once it has counted, and nothing has been preempted.
-    missing = set(QUERIES) - {("Preemptions", "preemptions")}
+    # Ray shows a counter only once it has counted, and nothing has been preempted or clipped.
+    missing = set(QUERIES) - {("Preemptions", "preemptions"), ("Requests with forgotten text", "clipped")}
 
     def all_found():
         missing.difference_update([query for query in missing if monitor.panel(*query)])
