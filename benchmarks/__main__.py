@@ -22,6 +22,7 @@ CHAT_TOKENS = 10**6
 SIZES = {
     "turn": CHAT_TOKENS,
     "recall": CHAT_TOKENS,
+    "stored": CHAT_TOKENS,
     "horizon": CHAT_TOKENS,
     "huge": 2**24,
     "limit": 256,
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
 def measure(args: argparse.Namespace, groups: list[str]) -> tuple[dict[str, Any], list[Row]]:
     # These import vLLM, which must find CPU mode set.
-    from benchmarks import output_cost, routes, scheduling
+    from benchmarks import output_cost, routes, scheduling, stored_chats
     from benchmarks.long_requests import LongRequests
 
     rows: list[Row] = []
@@ -61,6 +62,7 @@ def measure(args: argparse.Namespace, groups: list[str]) -> tuple[dict[str, Any]
         measures: dict[str, Callable[[int], Iterator[Row]]] = {
             "turn": requests.warm_turn,
             "recall": requests.recall,
+            "stored": partial(stored_chats.stored_turn, model),
             "horizon": requests.computed_tokens,
             "huge": requests.huge_request,
             "limit": requests.limit_memory,

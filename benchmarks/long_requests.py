@@ -30,12 +30,12 @@ class LongRequests:
     @cached_property
     def _server(self) -> Server:
         """The policy at its default limit, shared by the rows that need nothing else."""
-        return self._servers.enter_context(_setups(self._model).sink().serve())
+        return self._servers.enter_context(chat_setups(self._model).sink().serve())
 
     def warm_turn(self, num_tokens: int) -> Iterator[Row]:
         turns = _turns(self._model, num_tokens, "chat")
         ours = _warm_turn_ms(self._server, turns)
-        with _setups(self._model).window(MIN_DEFAULT_STREAM_LIMIT).serve() as server:
+        with chat_setups(self._model).window(MIN_DEFAULT_STREAM_LIMIT).serve() as server:
             theirs = _warm_turn_ms(server, turns)
         name = f"First token of a warm turn {tokens_text(num_tokens)} tokens into a chat"
         yield Row(name, ours, WINDOW, theirs, "ms", at_least=10, sooner=True)
@@ -43,7 +43,7 @@ class LongRequests:
     def recall(self, num_tokens: int) -> Iterator[Row]:
         """The same turns in alternation, on a server with recall and one without."""
         turns = _turns(self._model, num_tokens, "recall")
-        with _setups(self._model, MAX_SEQS, f"--kv-recall-tokens={CACHE // 4}").sink().serve() as server:
+        with chat_setups(self._model, MAX_SEQS, f"--kv-recall-tokens={CACHE // 4}").sink().serve() as server:
             _, *warm = ([first_token_ms(each, turn) for each in (server, self._server)] for turn in turns)
         searching, plain = map(median, zip(*warm, strict=True))
         name = f"First token of a warm turn with recall, {tokens_text(num_tokens)} tokens into a chat"
@@ -59,7 +59,7 @@ class LongRequests:
 
     def huge_request(self, num_tokens: int) -> Iterator[Row]:
         name = f"one request of {tokens_text(num_tokens)} token ids"
-        with _setups(self._model, max_seqs=2).sink(num_tokens + 16 * CACHE).serve() as server:
+        with chat_setups(self._model, max_seqs=2).sink(num_tokens + 16 * CACHE).serve() as server:
             usual_blocks = _blocks_held(server, self._model.token_ids(8 * CACHE, "usual"))
             blocks = _blocks_held(server, self._model.token_ids(num_tokens, "huge"))
         yield Row(
@@ -73,7 +73,7 @@ class LongRequests:
 
     def limit_memory(self, max_seqs: int) -> Iterator[Row]:
         """Against the same server with the smallest limit."""
-        setups, resident = _setups(self._model, max_seqs), []
+        setups, resident = chat_setups(self._model, max_seqs), []
         for limit in (CACHE, None):
             with setups.sink(limit).serve() as server:
                 first_token_ms(server, self._model.token_ids(CACHE // 2, "limit"))
@@ -88,7 +88,7 @@ class LongRequests:
         yield Row(name, resident[1] - resident[0], "4 B x sequences x limit", allowed, "MiB", at_most=1)
 
 
-def _setups(model: DummyModel, max_seqs: int = MAX_SEQS, *more_flags: str) -> Setups:
+def chat_setups(model: DummyModel, max_seqs: int = MAX_SEQS, *more_flags: str) -> Setups:
     flags = (
         f"--max-num-seqs={max_seqs}",
         "--max-num-batched-tokens=8192",

@@ -221,7 +221,7 @@ def test_any_text_comes_back(server):
 
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_openai_agents_gets_the_same_run_however_it_keeps_the_history(server, is_streamed):
-    @agents.function_tool
+    @agents.function_tool(strict_mode=False)
     def gauge(pump: str) -> str:
         return f"{pump} is on"
 
@@ -230,7 +230,9 @@ def test_openai_agents_gets_the_same_run_however_it_keeps_the_history(server, is
             fields = super()._build_response_create_kwargs(*args, **kwargs)
             is_result = fields["input"][-1].get("type") == "function_call_output"
             answer = {"structured_outputs": {"choice": ["On."]}} if is_result else {}
-            return fields | {"extra_body": TRACED | TOOL_CALL | answer}
+            # This template does not print the ids of calls, which are random.
+            habit = {"chat_template_kwargs": {"habit": "PLAIN"}}
+            return fields | {"extra_body": TRACED | TOOL_CALL | answer | habit}
 
     async def prompts(way):
         client = openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)

@@ -20,14 +20,17 @@ ID_PATTERN = re.compile(r"[\w-]{1,128}", re.ASCII)
 
 def _path() -> Any:
     """The branches from `:branch` back to the root, each with the position at which the path leaves it."""
-    own = (branches.c.id, branches.c.parent, branches.c.start)
-    last = sql.select(*own, branches.c.stop).where(branches.c.id == sql.bindparam("branch"))
+    fork = (branches.c.parent, branches.c.start)
+    last = sql.select(branches.c.id, *fork, branches.c.stop).where(branches.c.id == sql.bindparam("branch"))
     path = last.cte("path", recursive=True)
-    return path.union_all(sql.select(*own, path.c.start).where(branches.c.id == path.c.parent))
+    # Not a join, for which PostgreSQL would scan the table at every fork.
+    parents = [sql.select(column).where(branches.c.id == path.c.parent).scalar_subquery() for column in fork]
+    return path.union_all(sql.select(path.c.parent, *parents, path.c.start).where(path.c.parent.is_not(None)))
 
 
 _PATH = _path()
 _BRANCHES = sql.select(_PATH.c.start, _PATH.c.id).order_by(_PATH.c.start, _PATH.c.stop)
+# The sum keeps SQLite from scanning the index up to the branch's end, where the range's end is nearer.
 _IN_RANGE = (
     sql.select(items.c.position)
     .join_from(_PATH, items, (items.c.branch == _PATH.c.id) & (items.c.position + 0 < _PATH.c.stop))

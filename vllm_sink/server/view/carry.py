@@ -43,7 +43,8 @@ def leave_out(view: View, seam: int, kept: Iterable[int]) -> LeftOut | None:
         return None
     opening = opening_of(sent, settings)
     later = _after_next_ask(opening.chat)
-    if later.first_within(most) <= edges[seam + 1]:
+    # The first has been measured for the view, and mostly settles it.
+    if any(chat.first_within(most) <= edges[seam + 1] for chat in (opening.chat, later)):
         return None
     tail = _tail_start(later, reach)
     needed = {_step_of(sent, index) for span in _needed(opening, settings) for index in span}
