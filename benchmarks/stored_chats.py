@@ -16,8 +16,8 @@ from vllm_sink.tools.bench.report import Row, tokens_text
 from vllm_sink.tools.server import Server
 
 GROWTH = 10
-# A stored turn loads more and more, until part is left out again. These turns go through all of that.
-STORED_TURNS = MIN_STRIDE // (2 * MESSAGE_TOKENS)
+# A stored turn loads more and more, until part is left out again. These turns go through that twice.
+STORED_TURNS = MIN_STRIDE // MESSAGE_TOKENS
 MESSAGES_TO_GROW_BY = 256
 ONE_TOKEN = {"ignore_eos": True, "temperature": 0}
 

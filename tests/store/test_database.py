@@ -134,6 +134,7 @@ def test_a_full_disk_leaves_nothing_half_written(tmp_path):
 
 
 def test_the_store_of_the_first_release_can_be_read(tmp_path):
+    """A server wrote the file. Never write it anew: later versions must upgrade it."""
     path = shutil.copy(Path(__file__).with_name("version-1.db"), tmp_path)
     chats = Chats(Database(f"sqlite:///{path}"), days=1)
     names = [name for (name,) in query(path, "SELECT id FROM kv_responses ORDER BY rowid")]
