@@ -16,10 +16,11 @@ from vllm_sink.tools.bench.report import Row, tokens_text
 from vllm_sink.tools.server import Server
 
 GROWTH = 10
-# A stored turn loads more and more, until part is left out again. These turns go through that twice.
-STORED_TURNS = MIN_STRIDE // MESSAGE_TOKENS
+# A stored turn loads more and more, until part is left out again. These turns go through all of that.
+STORED_TURNS = MIN_STRIDE // (2 * MESSAGE_TOKENS)
 MESSAGES_TO_GROW_BY = 256
-ONE_TOKEN = {"ignore_eos": True, "temperature": 0}
+STREAMED = {"stream": True, "ignore_eos": True, "temperature": 0}
+BEFORE_THE_MODEL = ("response.created", "response.in_progress")
 
 
 class GrowingChat:
@@ -40,8 +41,8 @@ class GrowingChat:
     def _turn_ms(self, num_messages: int) -> float:
         numbers = range(self._num_messages, self._num_messages + num_messages)
         body = {"input": _messages(self._model, numbers), "previous_response_id": self._previous_id}
-        milliseconds, response = _post(self._server, "responses", **body, max_output_tokens=1)
-        self._previous_id, self._num_messages = response["id"], numbers.stop
+        milliseconds, last = _stream(self._server, "responses", **body, max_output_tokens=1)
+        self._previous_id, self._num_messages = last["response"]["id"], numbers.stop
         return milliseconds
 
 
@@ -76,7 +77,7 @@ def _resent_ms(model: DummyModel, server: Server, num_tokens: int) -> dict[str, 
     medians = {}
     for route, (field, options) in routes.items():
         ends = range(first, len(chat) + 1, 2)
-        _, *warm = (_post(server, route, **{field: chat[:end]}, **options)[0] for end in ends)
+        _, *warm = (_stream(server, route, **{field: chat[:end]}, **options)[0] for end in ends)
         medians[route] = median(warm)
     return medians
 
@@ -88,9 +89,12 @@ def _messages(model: DummyModel, numbers: range) -> list[Message]:
     return [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
 
 
-def _post(server: Server, route: str, **body: Any) -> tuple[float, Any]:
-    """The answer has one token, so the time is that of the first, and of committing the turn."""
-    content, headers = json.dumps(body | ONE_TOKEN).encode(), {"content-type": "application/json"}
-    start = time.perf_counter()
-    response = server.client.post(f"/v1/{route}", content=content, headers=headers).raise_for_status()
-    return 1000 * (time.perf_counter() - start), response.json()
+def _stream(server: Server, route: str, **body: Any) -> tuple[float, Any]:
+    """Milliseconds until the answer's first token, and the stream's last event."""
+    content, headers = json.dumps(body | STREAMED).encode(), {"content-type": "application/json"}
+    events, start = [], time.perf_counter()
+    with server.client.stream("POST", f"/v1/{route}", content=content, headers=headers) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                events.append((1000 * (time.perf_counter() - start), json.loads(line.removeprefix("data:"))))
+    return next(ms for ms, event in events if event.get("type") not in BEFORE_THE_MODEL), events[-1][1]

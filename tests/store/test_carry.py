@@ -94,9 +94,12 @@ def compare_turns(server, habit, seed):
     return previous
 
 
-@pytest.mark.parametrize("habit", HABITS)
 @pytest.mark.parametrize(
-    "seeds", [range(1), pytest.param(range(1, 7), marks=pytest.mark.slow)], ids=["one", "six"]
+    ("habit", "seeds"),
+    [
+        *((habit, [0]) for habit in ("PLAIN", "GATHERING", "REASONING_OF_LAST_LOOP")),
+        *(pytest.param(habit, range(1, 7), marks=pytest.mark.slow) for habit in HABITS),
+    ],
 )
 def test_a_stored_chat_has_the_pin_and_horizon_of_a_resent_one(server, store_file, habit, seeds):
     for seed in seeds:

@@ -19,7 +19,7 @@ from vllm_sink.server.view.task import latest_asks, lead_in_floor, task_cuts
 from vllm_sink.server.view.view import MAX_COUNTED_BYTES, View
 
 # Leaving more out makes one turn cold. Loading this many tokens on each turn costs a few milliseconds.
-MIN_STRIDE = 2**14
+MIN_STRIDE = 2**15
 
 
 @dataclass(frozen=True)
