@@ -96,3 +96,14 @@ TEXT_ONLY = (
     + "{% endfor %}"
     + _ANSWER
 )
+
+# Those that take any chat with alternating speakers.
+HABITS = [
+    "PLAIN",
+    "GATHERING",
+    "GATHERING_AT_LAST_USER_MESSAGE",
+    "ALTERNATING",
+    "ONE_SYSTEM_MESSAGE",
+    "REASONING_OF_LAST_LOOP",
+    "TEXT_ONLY",
+]

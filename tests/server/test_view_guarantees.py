@@ -6,16 +6,6 @@ from server import templates
 from server.chatting import CACHE, TOKENIZER, WINDOW, ask, error_of
 from server.random_chats import Shape, check_view, opening_owed, random_chat, whole_in
 
-TEMPLATES = [
-    "PLAIN",
-    "GATHERING",
-    "GATHERING_AT_LAST_USER_MESSAGE",
-    "ALTERNATING",
-    "ONE_SYSTEM_MESSAGE",
-    "REASONING_OF_LAST_LOOP",
-    "TEXT_ONLY",
-]
-
 
 def outcome(server, template, seed, overflow):
     shape = Shape(WINDOW, lambda length: "x" * length, is_orderly=seed % 3 == 0, is_small=seed % 6 == 0)
@@ -42,14 +32,14 @@ def outcome(server, template, seed, overflow):
     return "whole" if ids == whole else "cut"
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", templates.HABITS)
 @pytest.mark.parametrize(
     "seeds", [range(30), pytest.param(range(30, 200), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_a_chat_gets_its_guarantees_or_a_length_error(server, name, seeds):
     outcomes = set()
     for seed in seeds:
-        seed += 600 * TEMPLATES.index(name)
+        seed += 600 * templates.HABITS.index(name)
         print("seed", seed)
         outcomes.add(outcome(server, getattr(templates, name), seed, "clip" if seed % 5 == 4 else "history"))
     assert outcomes >= {"whole", "cut"}

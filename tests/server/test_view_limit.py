@@ -2,9 +2,11 @@
 
 import pytest
 from support.exactness import assert_exact
+from support.server import serve
 
 from server import templates
 from server.chatting import (
+    CEILING,
     CHAT_ROUTES,
     STREAM_LIMIT,
     TOKENIZER,
@@ -46,6 +48,19 @@ def test_every_route_takes_an_agent_at_ten_times_the_limit(server, route):
     steps = [message for step in range(420) for message in tool_round(f"{step:.<20}")]
     usage = usage_of(ask(server, route, [*history(0)[:2], *steps]))
     assert usage["kv_evicted_tokens"] > 10 * STREAM_LIMIT and usage["kv_first_visible_message"] >= 839
+
+
+@pytest.mark.slow
+def test_a_chat_ten_times_the_limit_has_the_logprobs_of_a_wider_server(server):
+    flags = ["--kv-policy", "sink", "--kv-window", WINDOW, "--kv-max-sink-tokens", CEILING]
+    chats = [history(1400), [*history(1400, newest="Now pump 5."), *tool_round("4 bar") * 500]]
+    with serve(model(), *flags, "--enable-prompt-tokens-details") as wide:
+        for messages in chats:
+            cut, whole = (traced_chat(each, messages, max_tokens=5) for each in (server, wide))
+            assert cut["usage"]["prompt_tokens"] < STREAM_LIMIT < whole["usage"]["prompt_tokens"] / 10
+            assert result_of(cut).output == result_of(whole).output
+            assert result_of(cut).output_logprobs == pytest.approx(result_of(whole).output_logprobs, abs=1e-4)
+            assert all(cut["usage"][name] == whole["usage"][name] for name in cut["usage"] if "kv_" in name)
 
 
 def test_the_cut_moves_seldom(server):

@@ -12,20 +12,11 @@ STREAM_LIMIT = 2400
 CEILING = 448
 # Two layers.
 HORIZON = 2 * (WINDOW - 1)
-HABITS = [
-    "PLAIN",
-    "GATHERING",
-    "GATHERING_AT_LAST_USER_MESSAGE",
-    "ALTERNATING",
-    "ONE_SYSTEM_MESSAGE",
-    "REASONING_OF_LAST_LOOP",
-    "TEXT_ONLY",
-]
 # A Responses request cannot bring its own template, so it picks one by an argument.
 TEMPLATE = (
     "{% if habit is undefined %}"
     + CHAT_TEMPLATE
-    + "".join(f"{{% elif habit == '{name}' %}}{getattr(templates, name)}" for name in HABITS)
+    + "".join(f"{{% elif habit == '{name}' %}}{getattr(templates, name)}" for name in templates.HABITS)
     + "{% endif %}"
 )
 SHORT_REPLY = {"temperature": 0, "max_output_tokens": 3, "logit_bias": dict.fromkeys(map(str, LETTERS), 50)}

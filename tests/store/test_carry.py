@@ -7,9 +7,9 @@ from itertools import pairwise
 import pytest
 from server.chatting import WINDOW, user
 from server.random_chats import SYSTEM_ROLES, TOOLS, Shape, random_chat
+from server.templates import HABITS
 
 from store.storing import (
-    HABITS,
     NO_REPLY,
     STREAM_LIMIT,
     TRACED,

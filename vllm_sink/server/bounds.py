@@ -63,7 +63,8 @@ def stream_limit(policy: SinkPolicy) -> Bound:
     return Bound(
         policy.stream_limit,
         "stream_limit",
-        f"One request may hold no more (--kv-stream-limit); the model sees {policy.cache} tokens at a time.",
+        "One request may hold no more (--kv-stream-limit). A chat is cut to fit where that cannot change the "
+        "answer, or where it asks for automatic truncation.",
     )
 
 

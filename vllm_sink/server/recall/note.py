@@ -1,6 +1,5 @@
 """Choose the parts that fit, and write them as quotations."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
@@ -45,7 +44,7 @@ class Recall:
             [part for score, part in hidden if score >= MIN_SHARE_OF_BEST * hidden[0][0]], search.num_tokens
         )
         while parts:
-            text = OPENING + "".join(self._lines(sorted(parts))) + CLOSING
+            text = OPENING + "".join(self._quotes(sorted(parts))) + CLOSING
             if (num_tokens := self._count(text)) <= search.num_tokens:
                 return Note(text, num_tokens, sorted({part.position for part in parts}))
             parts.pop()
@@ -59,48 +58,39 @@ class Recall:
         for part in parts:
             if (part.speaker, part.text) in chosen:
                 continue
-            if (cost := self._count(self._line([part]))) <= room:
+            if (cost := self._count(self._quote([part]))) <= room:
                 chosen[part.speaker, part.text], room = part, room - cost
             elif (num_too_long := num_too_long + 1) == MAX_TOO_LONG:
                 break
         return list(chosen.values())
 
-    def _lines(self, parts: Sequence[Part]) -> list[str]:
-        """Parts that follow each other in one text share a line."""
-        lines: list[list[Part]] = []
+    def _quotes(self, parts: Sequence[Part]) -> list[str]:
+        """Parts that follow each other in one text share a quotation."""
+        runs: list[list[Part]] = []
         for part in parts:
-            if lines and not part.is_first and lines[-1][-1].id == part.id - 1:
-                lines[-1].append(part)
+            if runs and not part.is_first and runs[-1][-1].id == part.id - 1:
+                runs[-1].append(part)
             else:
-                lines.append([part])
-        return list(map(self._line, lines))
+                runs.append([part])
+        return list(map(self._quote, runs))
 
-    def _line(self, parts: Sequence[Part]) -> str:
-        """A JSON string cannot end its quotation or begin a line, and can escape any character."""
+    def _quote(self, parts: Sequence[Part]) -> str:
+        """Each line is marked, so the text cannot end its quotation or name another speaker."""
         text = "".join(part.text for part in parts).strip()
         text = ("" if parts[0].is_first else "...") + text + ("" if parts[-1].is_last else "...")
-        pieces = self._control_start.split(text)
-        quoted = (
-            _escape(piece) if is_control else json.dumps(piece, ensure_ascii=False)[1:-1]
-            for is_control, piece in zip([False, True] * len(pieces), pieces, strict=False)
-        )
-        return f'{parts[0].speaker}: "{"".join(quoted)}"\n'
+        lines = self._control_start.sub(r"\g<0>\\", text).splitlines()
+        return f"{parts[0].speaker}:\n" + "".join(f"> {line}\n" for line in lines)
 
     @cached_property
     def _control_start(self) -> re.Pattern[str]:
-        """The first character of any text that the tokenizer would read as one of its added tokens."""
+        """The first character of any added token. A backslash after it makes the token plain text."""
         tokens = {*self._tokenizer.get_added_vocab(), *self._tokenizer.all_special_tokens}
         controls = sorted(token for token in tokens if len(token.strip()) > 1)
-        by_start = groupby(controls, key=lambda token: token[0])
         starts = (
-            f"{re.escape(start)}(?={'|'.join(re.escape(t[1:]) for t in group)})" for start, group in by_start
+            f"{re.escape(start)}(?={'|'.join(re.escape(token[1:]) for token in group)})"
+            for start, group in groupby(controls, key=lambda token: token[0])
         )
-        return re.compile(f"({'|'.join(starts) or '(?!)'})")
+        return re.compile("|".join(starts) or "(?!)")
 
     def _count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
-
-
-def _escape(character: str) -> str:
-    units = character.encode("utf-16-be").hex(" ", 2).split()
-    return "".join(f"\\u{unit}" for unit in units)
