@@ -18,7 +18,7 @@ from vllm_sink.server.recall.words import query_phrases, spaced
 # What answers a question is often said just before or after the words that match it.
 NEIGHBOUR_WEIGHTS = {0: 1.0, -1: 0.4, 1: 0.4, -2: 0.15, 2: 0.15}
 # A search scores about this many matches: in a long chat it leaves out the commonest words.
-MAX_MATCHES = 4000
+MAX_MATCHES = 2000
 CAPACITY_BYTES = 2**29
 # For the index of a chat's previous turn, in messages.
 MAX_LOOK_BACK = 4096
