@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
+from itertools import product
 from statistics import median
 
 import psutil
 
+from benchmarks.routes import cpu_ms
 from vllm_sink.policy import MIN_DEFAULT_STREAM_LIMIT, Settings, rewind_margin
 from vllm_sink.tools.bench.dummy import MESSAGE_TOKENS, DummyModel, Message
 from vllm_sink.tools.bench.load import cache_config, first_token_ms, streams_on
@@ -18,7 +20,7 @@ from vllm_sink.tools.server import Server
 
 CACHE, MAX_SEQS = 512, 16
 WARM_TURNS = 5
-RECALL_MS = 20
+RECALL_TURNS, RECALL_MS = 20, 20
 MIB = 2**20
 
 
@@ -41,12 +43,19 @@ class LongRequests:
         yield Row(name, ours, WINDOW, theirs, "ms", at_least=10, sooner=True)
 
     def recall(self, num_tokens: int) -> Iterator[Row]:
-        """The same turns in alternation, on a server with recall and one without."""
-        turns = _turns(self._model, num_tokens, "recall")
+        """The API server's time, since that of the model goes to computing the note, not to finding it."""
+        first, *warm = _turns(self._model, num_tokens, "recall", RECALL_TURNS)
         with chat_setups(self._model, MAX_SEQS, f"--kv-recall-tokens={CACHE // 4}").sink().serve() as server:
-            _, *warm = ([first_token_ms(each, turn) for each in (server, self._server)] for turn in turns)
-        searching, plain = map(median, zip(*warm, strict=True))
-        name = f"First token of a warm turn with recall, {tokens_text(num_tokens)} tokens into a chat"
+            servers = (server, self._server)
+            for each in servers:
+                first_token_ms(each, first)
+            before = list(map(cpu_ms, servers))
+            for turn, each in product(warm, servers):
+                first_token_ms(each, turn)
+            searching, plain = (
+                (cpu_ms(each) - start) / len(warm) for each, start in zip(servers, before, strict=True)
+            )
+        name = f"API server time of a warm turn with recall, {tokens_text(num_tokens)} tokens into a chat"
         yield Row(name, searching, f"without, plus {RECALL_MS} ms", plain + RECALL_MS, "ms", at_most=1)
 
     def computed_tokens(self, num_tokens: int) -> Iterator[Row]:
@@ -98,9 +107,11 @@ def chat_setups(model: DummyModel, max_seqs: int = MAX_SEQS, *more_flags: str) -
     return Setups(model, CACHE, flags)
 
 
-def _turns(model: DummyModel, num_tokens: int, seed: object) -> list[list[Message]]:
+def _turns(
+    model: DummyModel, num_tokens: int, seed: object, num_warm: int = WARM_TURNS
+) -> list[list[Message]]:
     first = num_tokens // MESSAGE_TOKENS // 2 * 2
-    chat = model.chat(first + 2 * WARM_TURNS, seed)
+    chat = model.chat(first + 2 * num_warm, seed)
     return [chat[:end] for end in range(first, len(chat) + 1, 2)]
 
 

@@ -26,7 +26,7 @@ def short_requests(model: DummyModel, num_requests: int) -> Iterator[Row]:
             rounds = []
             for number in range(1 + ROUNDS):
                 bodies = [body(model.text(20, (number, index))) for index in range(per_round)]
-                rounds.append([_cpu_ms(server, path, bodies) for server in (ours, theirs)])
+                rounds.append([_request_ms(server, path, bodies) for server in (ours, theirs)])
             policy, stock = (sum(times[1:]) / ROUNDS for times in zip(*rounds, strict=True))
             yield Row(f"API server time a request: {name}", policy, "stock", stock, "ms")
 
@@ -55,13 +55,17 @@ def _cases(model: DummyModel) -> dict[str, tuple[str, Callable[[str], Body]]]:
     }
 
 
-def _cpu_ms(server: Server, path: str, bodies: list[Body]) -> float:
+def _request_ms(server: Server, path: str, bodies: list[Body]) -> float:
     def post(body: Body) -> None:
         common = {"model": MODEL_NAME, "max_tokens": 1, "temperature": 0}
         server.client.post(path, json=common | body).raise_for_status()
 
-    process = psutil.Process(server.process.pid)
-    before = sum(process.cpu_times()[:2])
+    before = cpu_ms(server)
     with ThreadPoolExecutor(CLIENTS) as clients:
         list(clients.map(post, bodies))
-    return 1000 * (sum(process.cpu_times()[:2]) - before) / len(bodies)
+    return (cpu_ms(server) - before) / len(bodies)
+
+
+def cpu_ms(server: Server) -> float:
+    """Of the API server's process, so far."""
+    return 1000 * sum(psutil.Process(server.process.pid).cpu_times()[:2])
