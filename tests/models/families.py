@@ -3,8 +3,9 @@
 import copy
 
 import torch
+from support.oracle import auto_class_for
 from support.tiny import VOCAB_SIZE, byte_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig
 
 TRAINED = 64
 
@@ -150,8 +151,8 @@ def make_config(model_type, settings):
 
 def make_model(model_type, settings):
     torch.manual_seed(0)
-    auto_class = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
-    model = auto_class.from_config(make_config(model_type, settings), attn_implementation="eager").eval()
+    config = make_config(model_type, settings)
+    model = auto_class_for(config).from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         # Norm weights, biases and learned sinks start out uniform, which would hide a mix-up of channels.
         for parameter in model.parameters():

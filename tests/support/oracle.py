@@ -8,16 +8,27 @@ import functools
 from dataclasses import dataclass
 
 import torch
-from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AttentionInterface,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+)
 
 ADJACENT_PAIR_MODELS = {"gptj", "glm", "glm4", "cohere", "cohere2", "ernie4_5", "helium"}
+
+
+def auto_class_for(config):
+    if hasattr(config, "vision_config"):
+        return AutoModelForImageTextToText
+    return AutoModelForSeq2SeqLM if hasattr(config, "audio_config") else AutoModelForCausalLM
 
 
 @functools.lru_cache(maxsize=4)
 def load_model(model_path):
     """The float32 model, shared between calls: copy it before changing it."""
-    has_vision = hasattr(AutoConfig.from_pretrained(model_path), "vision_config")
-    auto_class = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+    auto_class = auto_class_for(AutoConfig.from_pretrained(model_path))
     return auto_class.from_pretrained(model_path, dtype=torch.float32, attn_implementation="eager").eval()
 
 
@@ -45,12 +56,12 @@ def oracle_logprobs(
     model = model_path if isinstance(model_path, torch.nn.Module) else load_model(str(model_path))
     config = model.config.get_text_config()
     rope_length = rope_length or sink_tokens + window
-    attention = _RollingAttention(
+    attention = RollingAttention(
         config,
-        _frequencies(model, rope_length),
+        frequencies_of(model, rope_length),
         sink_tokens,
         window,
-        trained_length or _trained_length(config, rope_length),
+        trained_length or trained_length_of(config, rope_length),
         full_layers,
         rerotate,
         kv_transform,
@@ -66,7 +77,7 @@ def oracle_logprobs(
     return logits[0].float().log_softmax(-1)
 
 
-def _trained_length(config, rope_length):
+def trained_length_of(config, rope_length):
     rope = getattr(config, "rope_parameters", None) or {}
     length = config.max_position_embeddings
     if rope.get("rope_type") == "linear":
@@ -78,7 +89,7 @@ def _trained_length(config, rope_length):
     return length
 
 
-def _frequencies(model, rope_length):
+def frequencies_of(model, rope_length):
     """Radians a token, by layer type, as the model's own module sets them for a text of `rope_length`."""
     config = model.config.get_text_config()
     if config.model_type == "gptj":
@@ -95,7 +106,7 @@ def _frequencies(model, rope_length):
 
 
 @dataclass
-class _RollingAttention:
+class RollingAttention:
     config: object
     frequencies: dict
     sink_tokens: int
@@ -153,7 +164,8 @@ class _RollingAttention:
         """Each pair of channels is a complex number, multiplied by exp(i * position * frequency)."""
         pairs = len(frequencies)
         turning, still = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
-        factors = torch.exp(1j * (positions[:, None] * frequencies.double()))
+        by_pair = positions if positions.ndim == 2 else positions[:, None]
+        factors = torch.exp(1j * (by_pair * frequencies.double()))
         if self.config.model_type in ADJACENT_PAIR_MODELS:
             turned = torch.complex(turning[..., 0::2], turning[..., 1::2]) * factors
             return torch.cat((torch.view_as_real(turned).flatten(-2), still), dim=-1)

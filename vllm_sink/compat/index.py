@@ -7,6 +7,7 @@ GATES = ("startup.engine_args", "startup.pickled_arguments")
 ENGINE = (
     "startup.draft_length",
     "startup.capacity_messages",
+    "startup.media",
     "server.activation",
     "speedups.prompt_hashes",
 )
@@ -51,6 +52,7 @@ CPU_KERNELS = ("cpu.interpreter", "cpu.step_kernels", "cpu.sampler_kernels", "cp
 WORKER = (
     "worker.convert",
     "worker.model_runner",
+    "worker.media_positions",
     "worker.warm_up",
     "worker.attention.choice",
     "worker.attention.flash",

@@ -19,6 +19,7 @@ from vllm_sink.cpu.dense_attention import attend
 from vllm_sink.cpu.precision import product_dtype
 from vllm_sink.cpu.tiles import Batch, CacheShape, Keys, Tile
 from vllm_sink.kernels.sink_layer import Sinks
+from vllm_sink.worker.attention.media_spans import open_spans
 
 FP8 = torch.float8_e4m3fn
 NO_WINDOW = 2**40
@@ -33,7 +34,7 @@ class TorchPagedMetadataBuilder(AttentionMetadataBuilder[Batch]):
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> Batch:
         common = common_attn_metadata
-        return Batch(common.query_start_loc, common.seq_lens, common.block_table_tensor)
+        return Batch(common.query_start_loc, common.seq_lens, common.block_table_tensor, open_spans(common))
 
 
 class TorchPagedImpl(AttentionImpl):
@@ -101,7 +102,8 @@ class TorchPagedImpl(AttentionImpl):
         if attn_metadata is None:
             return output
         rows, shape = _token_rows(kv_cache)
-        for tile in attn_metadata.tiles(shape, self.sliding_window[0] + 1 or NO_WINDOW, self.pinned):
+        window = self.sliding_window[0] + 1 or NO_WINDOW
+        for tile in attn_metadata.tiles(shape, window, self.pinned, getattr(layer, "use_mm_prefix", False)):
             result = self._attend(layer, rows, tile, query[tile.tokens])
             self._by_head(output[tile.tokens], tile).copy_(result)
         return output
@@ -200,6 +202,10 @@ class TorchPagedBackend(AttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
         return True
 
     @staticmethod

@@ -91,6 +91,9 @@ class TorchCpuPlatform(CpuPlatform):
         vllm_config.scheduler_config.async_scheduling = async_scheduling
         vllm_config.compilation_config.custom_ops = custom_ops
         os.environ[START_METHOD_VARIABLE] = start_method
+        if (model := vllm_config.model_config) and model.is_mm_prefix_lm:
+            # As on a GPU: tokens that see each other must be computed in one step.
+            vllm_config.scheduler_config.disable_chunked_mm_input = True
 
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:

@@ -24,7 +24,11 @@ VLLM_KERNELS = (
     f"{_WORKER}.sample.prompt_logprob:_prompt_logprobs_token_ids_kernel",
     f"{_WORKER}.structured_outputs:_apply_grammar_bitmask_kernel",
 )
-KERNELS = (*VLLM_KERNELS, "vllm_sink.kernels.block_tables:gather_live_columns_kernel")
+KERNELS = (
+    *VLLM_KERNELS,
+    "vllm_sink.kernels.block_tables:gather_live_columns_kernel",
+    "vllm_sink.kernels.media_positions:place_tokens_kernel",
+)
 
 
 def _set_up() -> None:

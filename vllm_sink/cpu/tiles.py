@@ -9,6 +9,7 @@ import torch
 
 from vllm_sink.kernels.rotation import Rotation
 from vllm_sink.kernels.sink_layer import Sinks
+from vllm_sink.worker.attention.media_spans import Spans
 
 # Short tiles keep a long prefill from scoring keys that are outside most of its windows.
 MAX_QUERIES = 128
@@ -77,12 +78,16 @@ class Batch:
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
+    spans: Spans = field(default_factory=dict)
     _tiles: dict[tuple, list[Tile]] = field(default_factory=dict)
 
-    def tiles(self, cache: CacheShape, window: int, sinks: Sinks | None) -> list[Tile]:
-        kind = cache, window, sinks is None
+    def tiles(self, cache: CacheShape, window: int, sinks: Sinks | None, sees_ahead: bool) -> list[Tile]:
+        spans = self.spans if sees_ahead else {}
+        kind = cache, window, sinks and sinks.distances is None, bool(spans)
         if kind not in self._tiles:
-            self._tiles[kind] = [self._tile(runs, cache, window, sinks) for runs in self._groups(window)]
+            self._tiles[kind] = [
+                self._tile(runs, cache, window, sinks, spans) for runs in self._groups(window)
+            ]
         return self._tiles[kind]
 
     def _runs(self) -> Iterator[_Run]:
@@ -109,12 +114,15 @@ class Batch:
         if group:
             yield group
 
-    def _tile(self, runs: list[_Run], cache: CacheShape, window: int, sinks: Sinks | None) -> Tile:
+    def _tile(
+        self, runs: list[_Run], cache: CacheShape, window: int, sinks: Sinks | None, spans: Spans
+    ) -> Tile:
         """Its arrays are `[sequences, queries, keys]`, or broadcast to that."""
         first_token, num_queries = runs[0].first_token, runs[0].num_queries
         rows, _, first_positions, _ = np.array(runs).T[..., None, None]
         positions = first_positions + np.arange(num_queries)[:, None]
-        last_positions = positions[:, -1:]
+        last_seen = _last_seen(runs, positions, spans) if spans else positions
+        last_positions = last_seen[:, -1:]
 
         def keys_at(key_positions: np.ndarray, is_visible: np.ndarray, num_parts: int = 1) -> Keys:
             # A slot that no query sees may hold NaN, which a mask does not stop. The newest token's cannot.
@@ -132,7 +140,7 @@ class Batch:
             max(1, min(torch.get_num_threads(), num_keys // MIN_PART_KEYS)) if positions.size == 1 else 1
         )
         recent = starts + np.arange(num_keys + -num_keys % num_parts)
-        in_window = keys_at(recent, (recent <= positions) & (recent > positions - window), num_parts)
+        in_window = keys_at(recent, (recent <= last_seen) & (recent > positions - window), num_parts)
         tile = Tile(slice(first_token, first_token + len(runs) * num_queries), len(runs), in_window)
         if sinks is None:
             return tile
@@ -141,5 +149,14 @@ class Batch:
         if (most := num_left_window.max()) > 0:
             tile.pinned = keys_at(np.arange(most), np.arange(most) < num_left_window)
             last_cache_positions = np.minimum(pins + window, sinks.trained_length) - 1
-            tile.turns = torch.from_numpy(np.minimum(last_cache_positions - positions, 0).ravel())
+            by_index = torch.from_numpy(np.minimum(last_cache_positions - positions, 0).ravel())
+            tile.turns = by_index if sinks.distances is None else -sinks.distances[tile.tokens]
         return tile
+
+
+def _last_seen(runs: list[_Run], positions: np.ndarray, spans: Spans) -> np.ndarray:
+    last_seen = positions.copy()
+    for run, of_run in zip(runs, last_seen, strict=True):
+        for first, last in spans.get(run.row, ()):
+            of_run[(first <= of_run) & (of_run <= last)] = last
+    return last_seen

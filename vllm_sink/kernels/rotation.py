@@ -23,8 +23,8 @@ def turns_per_token(inv_freq: torch.Tensor) -> torch.Tensor:
 
 
 def cos_sin(positions: torch.Tensor, turns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Float32 cosines and sines of unit magnitude, shaped `[*positions.shape, len(turns)]`."""
-    phases = (positions.to(torch.int64).unsqueeze(-1) * turns) >> 32
+    """Float32 cosines and sines of unit magnitude. `positions` broadcasts against `turns`."""
+    phases = (positions.to(torch.int64) * turns) >> 32
     angles = phases.to(torch.float32) * RADIANS_PER_PHASE_UNIT
     return angles.cos(), angles.sin()
 
@@ -47,7 +47,7 @@ class Rotation:
             first, second = slice(0, 2 * num_pairs, 2), slice(1, 2 * num_pairs, 2)
         else:
             first, second = slice(0, num_pairs), slice(num_pairs, 2 * num_pairs)
-        cos, sin = cos_sin(positions.unsqueeze(-1), self.turns)
+        cos, sin = cos_sin(positions[:, None, None], self.turns)
         turned = heads.clone()
         turned[..., first] = heads[..., first] * cos - heads[..., second] * sin
         turned[..., second] = heads[..., second] * cos + heads[..., first] * sin

@@ -187,6 +187,7 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     seq_lens,
     narrow_lens,
     pins,
+    token_distances,
     turns,
     query_scale,
     key_scale,
@@ -236,8 +237,11 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
         first_key = (part - num_edge_parts) * share
         end_key = tl.minimum(first_key + share, num_sinks)
         row_starts, row_ends = tl.zeros_like(tokens), tl.minimum(window_starts, end_key)
-        cache = tl.minimum(pin + LAYER.window, LAYER.trained_length)
-        distances = tl.maximum(window_starts + LAYER.window - cache, 0)
+        if token_distances is None:
+            cache = tl.minimum(pin + LAYER.window, LAYER.trained_length)
+            distances = tl.maximum(window_starts + LAYER.window - cache, 0)
+        else:
+            distances = tl.load(token_distances + tokens, is_row, other=0)
 
     parts = (tokens * LAYER.num_heads + heads) * num_parts + part
     if output is None:

@@ -33,6 +33,8 @@ class Sinks:
     window: int
     trained_length: int
     rotation: Rotation
+    distances: torch.Tensor | None = None
+    """How far each token of the batch turns back, where that does not follow from its index."""
 
 
 class Step(NamedTuple):
@@ -141,7 +143,7 @@ class SinkLayer:
         tiling, grid = self._plan(kernels, step, num_tokens, num_requests)
         num_parts = grid[2]
         tensors = query, kv_cache, step.block_table, step.query_starts, step.seq_lens, step.narrow_lens
-        layer = self._sinks.pins, self._sinks.rotation.turns, *self._fp8_scales
+        layer = self._sinks.pins, self._sinks.distances, self._sinks.rotation.turns, *self._fp8_scales
         inputs = *tensors, *layer, num_requests, step.max_query_len, int(step.has_edge)
         buffers = scratch.values, scratch.tops, scratch.sums
         own = None, *buffers, 0, 0

@@ -3,11 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from vllm.multimodal.utils import get_mm_features_in_window
 from vllm.v1.request import Request
 
 from vllm_sink.policy import SinkPolicy
 
 _NEVER = 2**62
+
+
+def item_across(request: Request, edge: int) -> range | None:
+    """The image, video or audio that has tokens both before this index and from it on."""
+    first, end = get_mm_features_in_window(request.mm_features, edge, edge)
+    if first == end:
+        return None
+    place = request.mm_features[first].mm_position
+    return range(place.offset, place.offset + place.length)
 
 
 class PinnedHashes(list[bytes]):
@@ -24,7 +34,11 @@ class PinnedHashes(list[bytes]):
         hashes = cls(request.block_hashes)
         hashes.pinned_tokens = pinned_tokens
         hashes._mark = pinned_tokens.to_bytes(4)
-        hashes._first_marked = policy.first_pin_dependent_token(pinned_tokens) // tokens_per_hash
+        first_dependent = policy.first_pin_dependent_token(pinned_tokens)
+        if item := item_across(request, first_dependent):
+            # Its first tokens may see its last.
+            first_dependent = item.start
+        hashes._first_marked = first_dependent // tokens_per_hash
         hashes._tokens_per_hash = tokens_per_hash
         hashes._hash_new_blocks = request._block_hasher
         request.block_hashes = hashes

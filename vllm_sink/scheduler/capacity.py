@@ -46,8 +46,6 @@ def host_table_bytes(vllm_config: VllmConfig) -> int:
         speculation is not None and speculation.speculator_config.prefer_dense_token_history
     )
     num_tables = 0 if are_token_ids_on_gpu else 1
-    if model.uses_mrope:
-        num_tables += model.mrope_num_dims
     if model.enable_trace_replay:
         num_tables += 1
     return num_tables * BYTES_PER_ENTRY * vllm_config.scheduler_config.max_num_seqs * model.max_model_len
@@ -102,6 +100,5 @@ def _steady_group_blocks(group: KVCacheGroup, vllm_config: VllmConfig) -> int:
 # `host_table_bytes` counts the tables that these allocate.
 RELIES_ON = (
     "vllm.v1.worker.gpu.states:RequestState.__init__",
-    "vllm.v1.worker.gpu.mm.rope:RopeState.__init__",
     "vllm.v1.worker.gpu.sample.trace_replay:TraceReplayState.__init__",
 )

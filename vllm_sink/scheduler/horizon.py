@@ -13,6 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheGroup
 from vllm.v1.request import Request
 
 from vllm_sink.policy import SinkPolicy, rewind_margin, rewound_tokens
+from vllm_sink.scheduler.block_hashes import item_across
 from vllm_sink.scheduler.block_manager import SinkManager
 
 # Models with these settings run each layer several times.
@@ -60,10 +61,13 @@ class Horizon:
         return cls(reach, reach + rewind_margin(policy.window), alignment)
 
     def plan(self, request: Request, num_computed_tokens: int) -> Jump | None:
-        if request.mm_features or request.prompt_embeds is not None:
+        if request.prompt_embeds is not None:
             return None
         # The bound on cache hits is the first token whose logits are needed, prompt logprobs included.
         run_up = self.run_up + rewound_tokens(request.sampling_params.extra_args)
         target = round_down(request.get_max_cache_hit_length() - run_up, self.alignment)
         departure = round_up(max(request.block_hashes.pinned_tokens, num_computed_tokens + 1), self.alignment)
+        # Some models must compute an item in one step, and would never reach a departure inside it.
+        if item := item_across(request, departure):
+            departure = item.stop
         return Jump(departure, target) if target > departure else None

@@ -128,6 +128,14 @@ class SinkScheduler(Scheduler):
             and self.waiting.peek_request() is stall.request
         )
 
+    def _plan_encoder_inputs(
+        self, request: Request, num_computed_tokens: int, num_new_tokens: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        """vLLM plans them before it clips a chunk, and would encode items that a jump then skips."""
+        if self._horizon and (jump := self._horizon.plan(request, num_computed_tokens)):
+            num_new_tokens = min(num_new_tokens, jump.departure - num_computed_tokens)
+        return super()._plan_encoder_inputs(request, num_computed_tokens, num_new_tokens, *args, **kwargs)
+
     def _clip_prefill_chunk_end(self, request: Request, num_computed_tokens: int, num_new_tokens: int) -> int:
         remaining = request.num_tokens - num_computed_tokens
         if remaining <= num_new_tokens and remaining <= self._run_up:

@@ -15,6 +15,7 @@ from vllm_sink.scheduler.capacity import granted_pin, pin_ceiling
 from vllm_sink.scheduler.horizon import configured_reach
 from vllm_sink.server import bounds
 from vllm_sink.server.bounds import Bound
+from vllm_sink.server.item_edges import item_across, item_ranges, unsent_hashes
 from vllm_sink.server.metrics.request_counts import Reason, count_refusal, count_request
 from vllm_sink.server.options import PIN_MODE_ARG, RequestOptions, with_pin
 from vllm_sink.server.prompt_notes import Admitted, Prompt, PromptNotes
@@ -88,9 +89,10 @@ class Admission:
             is_unseen = question and question.num_tokens > policy.window
             if is_unseen and view and view.is_opening_unpinned and not (pin_bound or is_beam_search):
                 # Too long for the pin and for the window, it is still seen whole while it fits both.
-                pin, pin_bound, question = self.ceiling, bounds.long_opening(policy, self.ceiling), None
+                pin = item_across(prompt, self.ceiling).start
+                pin_bound, question = bounds.long_opening(policy, pin), None
             strict = bounds.nothing_evicted(policy, self.granted(pin)) if overflow == "none" else None
-            bound = bounds.tightest(pin_bound, bounds.stream_limit(policy), strict)
+            bound = bounds.tightest(self._item_bound(prompt), pin_bound, bounds.stream_limit(policy), strict)
             if problem := bound.problem(num_prompt, max(min_tokens, 1)):
                 self.refuse_length(bound.reason, problem)
             if question and question.num_tokens > policy.window:
@@ -153,6 +155,7 @@ class Admission:
         if settings != notes.view.settings:
             earlier, notes.view = notes.view, notes.choose(settings)
             if any(view.is_changed or view.note for view in (earlier, notes.view)):
+                self.renderer.queue_mm_cache_invalidations(unsent_hashes(prompt))
                 prompt.update(notes.render(notes.view))
                 notes.num_truncated = 0
         return notes.view
@@ -165,16 +168,25 @@ class Admission:
     ) -> tuple[int, Bound | None]:
         """The pin, and where it cannot be kept for good, how long the request may grow without loss."""
         policy = self.policy
-        if _has_media(prompt):
-            return policy.sink_tokens, bounds.media(policy)
+        if PromptNotes.of(prompt).has_embeddings:
+            return policy.sink_tokens, bounds.embeddings(policy)
         if view is None and options.pin in ("system", "task"):
             message = f"{PIN_MODE_ARG}={options.pin} needs messages. Pin a plain prompt with {PIN_ARG}."
             self.refuse("bad_argument", message, "vllm_xargs")
         if (pin := view.pin if view else self._pin_count(options)) is None:
             return policy.sink_tokens, bounds.unknown_pin(policy)
+        item = item_across(prompt, pin)
+        # The server's own count asks for no particular tokens, so it may also stop short of an item.
+        pin = item.start if item.stop > self.ceiling and pin == policy.sink_tokens else item.stop
         if is_beam_search and pin != policy.sink_tokens:
             return pin, bounds.beam_search(policy, pin)
         return pin, bounds.pin_ceiling(policy, pin, self.ceiling) if pin > self.ceiling else None
+
+    def _item_bound(self, prompt: Prompt) -> Bound | None:
+        if (longest := max(map(len, item_ranges(prompt)), default=0)) <= self.policy.window:
+            return None
+        # Where an item's tokens all see each other, those that are pinned too would count twice.
+        return bounds.large_item(self.policy, longest, not self.renderer.model_config.is_mm_prefix_lm)
 
     def _question(
         self, view: View | None, num_prompt: int, pin: int, is_length_open: bool
@@ -191,7 +203,7 @@ class Admission:
     def _truncate(self, prompt: Prompt, pin: int) -> int:
         """Gives the tokens that truncation has dropped."""
         notes = PromptNotes.of(prompt)
-        truncation = None if _has_media(prompt) else notes.truncation
+        truncation = None if notes.has_embeddings else notes.truncation
         if truncation is None or _length(prompt) <= (num_kept := truncation.num_kept(self.policy, pin)):
             return notes.num_truncated
         if pin >= num_kept:
@@ -201,8 +213,10 @@ class Admission:
                 f"Keep more tokens, or pin less with {PIN_MODE_ARG} or {PIN_ARG}.",
                 "truncate_prompt_tokens",
             )
-        notes.num_truncated = _length(prompt) - num_kept
-        truncation.cut(prompt, pin, notes.num_truncated)
+        dropped = range(pin, item_across(prompt, pin + _length(prompt) - num_kept).stop)
+        self.renderer.queue_mm_cache_invalidations(unsent_hashes(prompt, dropped))
+        truncation.cut(prompt, dropped)
+        notes.num_truncated = len(dropped)
         return notes.num_truncated
 
     def _count(self, prompt: Prompt, admitted: Admitted) -> None:
@@ -220,13 +234,8 @@ class Admission:
         try:
             yield
         except VLLMValidationError:
-            for hashes in prompt.get("mm_hashes", {}).values():
-                self.renderer.queue_mm_cache_invalidations(hashes)
+            self.renderer.queue_mm_cache_invalidations(unsent_hashes(prompt))
             raise
-
-
-def _has_media(prompt: Prompt) -> bool:
-    return prompt.get("type") == "multimodal" or PromptNotes.of(prompt).has_media
 
 
 def _length(prompt: Prompt) -> int:

@@ -111,9 +111,18 @@ def beam_search(policy: SinkPolicy, pin: int) -> Bound:
     )
 
 
-def media(policy: SinkPolicy) -> Bound:
+def embeddings(policy: SinkPolicy) -> Bound:
     return Bound(
         policy.cache,
         "unsupported",
-        "The sink policy evicts from text only, so a request with images, audio or video must fit the cache.",
+        "A chat with embeddings among its content parts must fit the cache. Send the media themselves.",
+    )
+
+
+def large_item(policy: SinkPolicy, num_tokens: int, may_fit_cache: bool) -> Bound:
+    return Bound(
+        policy.cache if may_fit_cache else policy.window,
+        "overflow",
+        f"One image, video or audio clip takes {num_tokens} tokens, more than the window of {policy.window} "
+        "(--kv-window), so the model could not see it whole. Send a smaller image or a shorter clip.",
     )

@@ -59,6 +59,7 @@ class HttpAdmission(Admission):
             options,
             num_left_out=stored.carry.num_messages,
             history_of=partial(StoredHistory, stored),
+            read_media=stored.read_media,
             recall_tokens=options.recall_tokens if stored.is_complete else 0,
         )
 
@@ -174,7 +175,7 @@ async def _admit_chat(
         conversation, prompts = await original(self, request, unmerged or messages, *args, **kwargs)
     # Admission renders and tokenises parts of the chat, which must not stall other streams.
     admit = partial(admission.admit_request, request, options, prompts)
-    await self.renderer.run_off_loop(admit, len(prompts[0].get("prompt") or ""))
+    await self.renderer.run_off_loop(admit, len(prompts[0].get("prompt") or ""), "mm_hashes" in prompts[0])
     return conversation, prompts
 
 

@@ -33,6 +33,8 @@ class RequestOptions:
     """Messages of a stored chat that were not loaded."""
     history_of: Callable[[Chat], History] | None = None
     """What recall searches, where that is more than the request's messages."""
+    read_media: Callable[[str], str] | None = None
+    """The data that a stored chat keeps under a digest."""
 
     @classmethod
     def parse(

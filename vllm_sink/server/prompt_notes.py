@@ -30,8 +30,8 @@ class PromptNotes:
     render: Callable[[View], Prompt] | None = None
     """These two give the same chat another view."""
     truncation: Truncation | None = None
-    has_media: bool = False
-    """A chat with media gets no view, even if they turn out to be prompt embeddings."""
+    has_embeddings: bool = False
+    """Among a chat's content parts. They cannot be measured apart, so such a chat gets no view."""
     num_truncated: int = 0
     admitted: Admitted | None = None
     """Set for an HTTP request, whose handler replaces an omitted `max_tokens` before the engine sees it."""

@@ -12,9 +12,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from vllm.renderers import ChatParams, TokenizeParams
-from vllm.renderers.chat_utils import has_non_text_content
 
-from vllm_sink.server.limits.renderer import LimitedRenderer
+from vllm_sink.server.media.chat_media import ChatMedia
+from vllm_sink.server.media.parts import has_embeddings, media_parts
+from vllm_sink.server.media.processing import MediaRenderer, NotCached
 from vllm_sink.server.message_parts import listed
 from vllm_sink.server.options import RequestOptions
 from vllm_sink.server.prompt_notes import Chooser, Prompt, PromptNotes
@@ -28,6 +29,8 @@ from vllm_sink.server.view.choice import choose_view
 from vllm_sink.server.view.recall import Note, Search
 from vllm_sink.server.view.ruler import Measurements, serialize
 from vllm_sink.server.view.view import View
+
+Arguments = tuple[list[Any], ChatParams, TokenizeParams | None]
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def calling(call: ChatCall) -> Iterator[None]:
         _call.reset(token)
 
 
-class SinkRenderer(LimitedRenderer):
+class SinkRenderer(MediaRenderer):
     @cached_property
     def measurements(self) -> Measurements:
         return Measurements()
@@ -76,8 +79,7 @@ class SinkRenderer(LimitedRenderer):
     ) -> Any:
         chats = _Chats(self, conversations, chat_params, tok_params, kwargs)
         chats.choose_views()
-        with self.admission.explaining_stream_limit():
-            parsed, prompts = super().render_chat(*chats.arguments(chats.views), **kwargs)
+        parsed, prompts = chats.render(chats.views)
         return parsed, chats.noted(prompts)
 
     async def render_chat_async(
@@ -88,9 +90,7 @@ class SinkRenderer(LimitedRenderer):
         **kwargs: Any,
     ) -> Any:
         chats = _Chats(self, conversations, chat_params, tok_params, kwargs)
-        await self.run_off_loop(chats.choose_views, chats.num_bytes)
-        with self.admission.explaining_stream_limit():
-            parsed, prompts = await super().render_chat_async(*chats.arguments(chats.views), **kwargs)
+        parsed, prompts = await chats.render_async()
         return parsed, chats.noted(prompts)
 
     def render_cmpl(
@@ -133,17 +133,56 @@ class _Chats:
         self._tok_params, self._truncation = defer_truncation(renderer, admission.policy, tok_params, True)
         self._choosers: list[Chooser | None] = []
         self.views: list[View | None] = []
-
-    @property
-    def num_bytes(self) -> int:
-        return len(serialize(self._conversations))
+        self._media: ChatMedia | None = None
+        if renderer.mm_processor and not self._call.only_counts and any(map(_has_media, self._conversations)):
+            extras, read_stored = kwargs.get("prompt_extras"), self._call.options.read_media
+            self._media = ChatMedia(renderer, renderer.measurements, chat_params, extras, read_stored)
+        self._stock: Any = super(SinkRenderer, renderer)
 
     def choose_views(self) -> None:
         self._choosers = list(map(self._chooser, self._conversations))
         self.views = [choose and choose(self._settings) for choose in self._choosers]
 
-    def arguments(self, views: Sequence[View | None]) -> tuple[list[Any], ChatParams, TokenizeParams | None]:
-        chats = [self._messages(view, sent) for view, sent in zip(views, self._conversations, strict=False)]
+    def render(self, views: Sequence[View | None]) -> Any:
+        with self._rendering():
+            try:
+                return self._stock.render_chat(*self._arguments(views), **self._kwargs)
+            except NotCached:
+                return self._stock.render_chat(*self._arguments(views, trusts_cache=False), **self._kwargs)
+
+    async def render_async(self) -> Any:
+        def prepare() -> Arguments:
+            self.choose_views()
+            return self._arguments(self.views)
+
+        num_bytes = 0 if self._media else len(serialize(self._conversations))
+        run = partial(self._renderer.run_off_loop, num_chars=num_bytes, has_media=bool(self._media))
+        with self._rendering():
+            try:
+                return await self._stock.render_chat_async(*await run(prepare), **self._kwargs)
+            except NotCached:
+                arguments = await run(partial(self._arguments, self.views, trusts_cache=False))
+                return await self._stock.render_chat_async(*arguments, **self._kwargs)
+
+    def noted(self, prompts: list[Prompt]) -> list[Prompt]:
+        for prompt, view, choose in zip(prompts, self.views, self._choosers, strict=True):
+            lacks_view = view is None and not self._call.only_counts
+            PromptNotes(view, choose, self._render_again, self._truncation, lacks_view).attach_to(prompt)
+        return prompts
+
+    @contextmanager
+    def _rendering(self) -> Iterator[None]:
+        with self._renderer.admission.explaining_stream_limit():
+            yield
+        if self._media:
+            # The prompt has the tensors now, and a view lives until its answer ends.
+            self._media.payloads = {}
+
+    def _arguments(self, views: Sequence[View | None], trusts_cache: bool = True) -> Arguments:
+        chats = [
+            self._messages(view, sent, trusts_cache)
+            for view, sent in zip(views, self._conversations, strict=False)
+        ]
         is_changed = any(view and view.is_changed for view in views)
         return (
             chats,
@@ -151,16 +190,9 @@ class _Chats:
             self._tok_params,
         )
 
-    def noted(self, prompts: list[Prompt]) -> list[Prompt]:
-        for prompt, view, choose in zip(prompts, self.views, self._choosers, strict=True):
-            has_media = view is None and not self._call.only_counts
-            PromptNotes(view, choose, self._render_again, self._truncation, has_media).attach_to(prompt)
-        return prompts
-
     def _chooser(self, messages: list[Any]) -> Chooser | None:
         renderer = self._renderer
-        # Measuring would fetch a chat's media again and again, and such a chat must fit the cache.
-        if self._call.only_counts or (renderer.mm_processor is not None and has_non_text_content(messages)):
+        if self._call.only_counts or (renderer.mm_processor and has_embeddings(messages)):
             return None
         cache_salt = (self._kwargs.get("prompt_extras") or {}).get("cache_salt")
         ruler = TemplateRuler(
@@ -170,16 +202,27 @@ class _Chats:
             (self._tok_params or renderer.default_chat_tok_params).add_special_tokens,
             cache_salt,
             self._call.merge_system or merge_of(renderer, self._chat_params, messages),
+            self._media,
         )
-        return renderer.view_chooser(Chat(messages, ruler), self._call.options, cache_salt)
+        chat = Chat(self._media.refer(messages) if self._media else messages, ruler)
+        return renderer.view_chooser(chat, self._call.options, cache_salt)
 
-    def _messages(self, view: View | None, sent: list[Any]) -> list[Any]:
+    def _messages(self, view: View | None, sent: list[Any], trusts_cache: bool) -> list[Any]:
         if view is None:
             return (self._call.merge_system or list)(sent)
-        return view.sent.ruler.as_rendered(view.messages)
+        messages = view.sent.ruler.as_rendered(view.messages)
+        if not self._media:
+            return messages
+        if view.pin is None:
+            # The renderer may have refused the references.
+            return self._media.whole(messages)
+        cache = self._renderer.media_cache(self._kwargs.get("skip_mm_cache", False)) if trusts_cache else None
+        return self._media.supplied(messages, cache)
 
     def _render_again(self, view: View) -> Prompt:
-        renderer = self._renderer
-        with renderer.admission.explaining_stream_limit():
-            _, (prompt,) = super(SinkRenderer, renderer).render_chat(*self.arguments([view]), **self._kwargs)
+        _, (prompt,) = self.render([view])
         return prompt
+
+
+def _has_media(messages: list[Any]) -> bool:
+    return any(media_parts(messages))

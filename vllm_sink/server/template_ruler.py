@@ -17,6 +17,8 @@ from dataclasses import replace
 from vllm.renderers import BaseRenderer, ChatParams, TokenizeParams
 
 from vllm_sink.policy import MIN_DEFAULT_STREAM_LIMIT
+from vllm_sink.server.media.chat_media import ChatMedia
+from vllm_sink.server.media.parts import map_media, media_parts
 from vllm_sink.server.message_parts import (
     calls_of,
     copied,
@@ -52,7 +54,10 @@ class TemplateRuler(Ruler):
         add_special_tokens: bool,
         cache_salt: str | None,
         merge_system: Merge | None,
+        media: ChatMedia | None = None,
     ) -> None:
+        """With `media`, the messages hold its references."""
+        self._media = media
         self._renderer = renderer
         self._params = without_positions(params)
         self._add_special_tokens = add_special_tokens
@@ -65,6 +70,12 @@ class TemplateRuler(Ruler):
 
     def as_rendered(self, messages: Messages) -> list[Message]:
         return self._merge_system(messages)
+
+    def count_items(self, messages: Messages) -> int:
+        return len(list(media_parts(messages))) if self._media else 0
+
+    def media_share(self, message: Message) -> float:
+        return self._media.share(message) if self._media else 0
 
     def role(self, message: Message) -> str:
         return message["role"]
@@ -94,7 +105,8 @@ class TemplateRuler(Ruler):
         return [role for number, role in enumerate(roles, 1) if number not in in_place]
 
     def count(self, messages: Messages) -> int:
-        return self._count_all(self._render(messages), self._add_special_tokens)
+        num_media = self._media.estimate_tokens(messages) if self._media else 0
+        return self._count_all(self._render(messages), self._add_special_tokens) + num_media
 
     def count_preamble(self, messages: Messages, has_later_user: bool) -> int:
         return self._count_through([*messages, self.say("user", _MARK.format(0))], has_later_user)
@@ -113,7 +125,7 @@ class TemplateRuler(Ruler):
         for marked in _marked_replies(reply):
             pieces, marks = self._split([*standing, _USER, marked, *(messages or [_USER])])
             if marks:
-                return self._count(pieces[-1])
+                return self._count(pieces[-1]) + self._count_media(messages)
         raise Unmeasurable
 
     def lengths(
@@ -130,7 +142,9 @@ class TemplateRuler(Ruler):
             return self.lengths(standing, [_USER], messages, is_last, has_later_user)
         if before:
             pieces, marks = pieces[marks.index(0) :], marks[marks.index(0) :]
-        lengths, done = [0] * len(messages), 0
+        lengths, done = [self._count_media([message]) for message in messages], 0
+        if lengths and not before:
+            lengths[0] += self._count_media(standing)
         for piece, mark in zip(pieces, [*marks, len(messages)], strict=True):
             if mark and lengths and (is_last or done < len(messages)):
                 lengths[max(mark, done) - 1] += self._count(piece)
@@ -141,7 +155,11 @@ class TemplateRuler(Ruler):
         pieces, marks = self._split([*messages, *([_REPLY, _USER] if has_later_user else [])])
         if not marks:
             raise Unmeasurable
-        return self._count(functools.reduce(operator.add, pieces[:-1]), self._add_special_tokens)
+        head = functools.reduce(operator.add, pieces[:-1])
+        return self._count(head, self._add_special_tokens) + self._count_media(messages)
+
+    def _count_media(self, messages: Messages) -> int:
+        return self._media.num_tokens(messages) if self._media else 0
 
     def _split(self, messages: Messages) -> tuple[Sequence[Rendering], list[int]]:
         """What lies between the marks, and their numbers."""
@@ -165,6 +183,9 @@ class TemplateRuler(Ruler):
         if messages[-1]["role"] != "assistant" and params.chat_template_kwargs.get("continue_final_message"):
             options = {"add_generation_prompt": True, "continue_final_message": False}
             params = replace(params, chat_template_kwargs=params.chat_template_kwargs | options)
+        if self._media and self._renderer.is_mistral_tokenizer:
+            # It would decode each item.
+            messages = [map_media(message, lambda _: {"type": "text", "text": ""}) for message in messages]
         try:
             _, prompt = self._renderer.render_messages(self.as_rendered(list(map(copied, messages))), params)
         except Exception as error:  # A template is a program, and may raise anything.

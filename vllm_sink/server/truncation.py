@@ -10,6 +10,7 @@ from typing import Any
 from vllm.renderers import BaseRenderer, TokenizeParams
 
 from vllm_sink.policy import SinkPolicy
+from vllm_sink.server.item_edges import drop_items
 
 _PER_TOKEN_KEYS = ("prompt_token_ids", "prompt_token_offsets", "prompt_embeds", "is_token_ids")
 
@@ -27,11 +28,12 @@ class Truncation:
         # Like stock vLLM, leave room for one token of output.
         return min(policy.cache, pin + policy.window) - 1 if self.limit is None else self.limit
 
-    def cut(self, prompt: dict[str, Any], pin: int, num_dropped: int) -> None:
+    def cut(self, prompt: dict[str, Any], dropped: range) -> None:
+        drop_items(prompt, dropped)
         for key in _PER_TOKEN_KEYS:
             if (values := prompt.get(key)) is None:
                 continue
-            kept = [*range(pin), *range(pin + num_dropped, len(values))]
+            kept = [*range(dropped.start), *range(dropped.stop, len(values))]
             prompt[key] = [values[index] for index in kept] if isinstance(values, list) else values[kept]
         if self.echo_tokenizer is not None:
             prompt["prompt"] = self.echo_tokenizer.decode(prompt["prompt_token_ids"])

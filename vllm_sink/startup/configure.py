@@ -4,6 +4,7 @@ from vllm.config import VllmConfig
 
 from vllm_sink.policy import PolicyError, Settings
 from vllm_sink.startup.compatibility import VERSION_KEY, check_engine, plugin_version
+from vllm_sink.startup.media import configure_media
 from vllm_sink.startup.model_support import trained_length
 
 SINK_WORKERS = {
@@ -19,6 +20,7 @@ def apply_policy(config: VllmConfig, settings: Settings) -> None:
         model.max_model_len, trained_length(model, cache), model.get_total_num_hidden_layers()
     )
     check_engine(config, policy)
+    configure_media(model)
     # A copy, so that the user's dict can configure another engine. The version keys vLLM's compile cache.
     config.additional_config = {
         **config.additional_config,

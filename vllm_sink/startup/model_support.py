@@ -1,12 +1,9 @@
 """What a model's config says about serving it under the sink policy. The loaded model is checked in rope/."""
 
 from vllm.config import ModelConfig
-from vllm.logger import init_logger
 from vllm.transformers_utils.config import iter_rope_parameters
 
 from vllm_sink.policy import PolicyError
-
-logger = init_logger("vllm." + __name__)
 
 
 def refusal(model_config: ModelConfig, cause: str) -> PolicyError:
@@ -46,12 +43,9 @@ def _length_covered(rope: dict, declared: int, cache: int, model_type: str) -> i
 
 
 def check_model(model_config: ModelConfig) -> None:
-    """Refuse a model that cannot be served exactly, and switch off the inputs that could not be."""
+    """Refuse a model that cannot be served exactly."""
     if cause := _unsupported_trait(model_config):
         raise refusal(model_config, cause)
-    if model_config.uses_mrope or model_config.is_mm_prefix_lm:
-        _serve_text_only(model_config)
-        _drop_mrope(model_config)
 
 
 def _unsupported_trait(model_config: ModelConfig) -> str | None:
@@ -78,33 +72,3 @@ def _has_relative_positions(model_config: ModelConfig) -> bool:
     names_rope = any(value and ("rope" in key or "rotary" in key) for key, value in settings.items())
     # ChatGLM's config may leave RoPE unmentioned.
     return names_rope or model_config.is_hybrid or settings.get("model_type") == "chatglm"
-
-
-def _serve_text_only(model_config: ModelConfig) -> None:
-    """M-RoPE puts media at positions other than the token index; prefix LMs let media tokens see ahead."""
-    if not (multimodal := model_config.multimodal_config):
-        return
-    limits = {name: multimodal.get_limit_per_prompt(name) for name in multimodal.limit_per_prompt}
-    if multimodal.enable_mm_embeds or any(limits.values()):
-        raise PolicyError(
-            f"--kv-policy sink serves {model_config.model} on text only: its image, video and audio tokens "
-            "do not follow text positions. Drop --limit-mm-per-prompt and --enable-mm-embeds, "
-            "or drop --kv-policy sink."
-        )
-    if not multimodal.language_model_only:
-        logger.warning("--kv-policy sink serves this model on text only: requests with media are rejected.")
-        multimodal.language_model_only = True
-        model_config.model_arch_config = model_config.get_model_arch_config()
-        # Cached while the model still took images; FlashAttention would refuse it.
-        vars(model_config).pop("is_mm_prefix_lm", None)
-
-
-def _drop_mrope(model_config: ModelConfig) -> None:
-    """On text M-RoPE is plain RoPE, yet vLLM would reserve three positions for every possible token."""
-    if model_config.using_transformers_backend():
-        return
-    for config in (model_config.hf_config, model_config.hf_text_config):
-        for rope in iter_rope_parameters(config):
-            # With YaRN, vLLM's M-RoPE class has frequencies of its own.
-            if rope["rope_type"] == "default":
-                rope.pop("mrope_section", None)

@@ -32,8 +32,16 @@ class Conversion:
     """The sink backend for each stock implementation."""
 
 
-def convert_model(model: torch.nn.Module, model_config: ModelConfig, conversion: Conversion) -> None:
-    """Global layers get the window and the pin; local and `--kv-full-layers` ones attend as before."""
+def convert_model(
+    model: torch.nn.Module,
+    model_config: ModelConfig,
+    conversion: Conversion,
+    distances: torch.Tensor | None = None,
+) -> None:
+    """Global layers get the window and the pin; local and `--kv-full-layers` ones attend as before.
+
+    A draft needs no `distances`, since vLLM places its tokens by their index.
+    """
     vllm_config, policy = conversion.vllm_config, conversion.policy
     rotations = make_rope_exact(model, vllm_config, model_config)
     is_draft = model_config is not vllm_config.model_config
@@ -43,7 +51,7 @@ def convert_model(model: torch.nn.Module, model_config: ModelConfig, conversion:
         if isinstance(layer, Attention) and layer.attn_type == AttentionType.DECODER
     ]
     for layer in layers:
-        _check_layer(layer)
+        _check_layer(layer, model_config)
         if not is_draft and _is_kept_whole(layer, policy):
             continue
         layer.attn_backend = _sink_backend(layer, conversion)
@@ -51,7 +59,12 @@ def convert_model(model: torch.nn.Module, model_config: ModelConfig, conversion:
         if is_global:
             rotation = rotations[layer.layer_name]
             sinks = Sinks(
-                conversion.pins, policy.max_sink_tokens, policy.window, policy.trained_length, rotation
+                conversion.pins,
+                policy.max_sink_tokens,
+                policy.window,
+                policy.trained_length,
+                rotation,
+                distances,
             )
             layer.sliding_window = policy.window
             layer.impl.__class__ = layer.attn_backend.get_impl_cls()
@@ -60,7 +73,7 @@ def convert_model(model: torch.nn.Module, model_config: ModelConfig, conversion:
         layer.get_kv_cache_config = functools.partial(_layer_config, layer, sink_tokens)
 
 
-def _check_layer(layer: Attention) -> None:
+def _check_layer(layer: Attention, model_config: ModelConfig) -> None:
     if type(layer).get_kv_cache_config is not Attention.get_kv_cache_config:
         raise PolicyError(
             f"{layer.layer_name} is a {type(layer).__name__}, whose KV cache the sink policy cannot manage. "
@@ -73,6 +86,11 @@ def _check_layer(layer: Attention) -> None:
         raise PolicyError(
             f"{layer.layer_name} biases or masks its scores by position (ALiBi or chunks), which the sink "
             "kernel does not. Serve this model without --kv-policy sink."
+        )
+    if model_config.is_mm_prefix_lm and getattr(layer, "doc_range_segments", False):
+        raise PolicyError(
+            f"{layer.layer_name} splits a request at its images, which the sink kernel does not. Add "
+            "--language-model-only, or serve this model without --kv-policy sink."
         )
     if layer.kv_cache_dtype not in SUPPORTED_KV_CACHE_DTYPES:
         raise PolicyError(

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import is_pinning
 from vllm_sink.worker.block_tables import Pins, SinkBlockTables
+from vllm_sink.worker.media_positions import MediaPositions
 from vllm_sink.worker.speculators import SINK_SPECULATORS
 from vllm_sink.worker.warm_up import AttentionWarmUp
 
@@ -24,6 +26,10 @@ class SinkModelRunner(GPUModelRunner):
         assert policy is not None
         self.sink_policy = policy
         self.pins = Pins(self.max_num_reqs, self.max_num_tokens, device)
+        self.media_positions: MediaPositions | None = None
+        if (model := vllm_config.model_config).uses_mrope:
+            sizes = model.mrope_num_dims, self.max_num_reqs, self.max_num_tokens
+            self.media_positions = MediaPositions(policy, *sizes, device)
         if speculator_class := SINK_SPECULATORS.get(type(self.speculator)):
             self.speculator.__class__ = speculator_class
 
@@ -53,12 +59,26 @@ class SinkModelRunner(GPUModelRunner):
             return
         for request in requests:
             slot = self.req_states.req_id_to_index[request.req_id]
-            self.pins.by_slot.np[slot] = self.sink_policy.pinned_tokens(request.sampling_params.extra_args)
+            pin = self.sink_policy.pinned_tokens(request.sampling_params.extra_args)
+            self.pins.by_slot.np[slot] = pin
+            if self.media_positions:
+                self.media_positions.set_pin(slot, pin)
         self.pins.by_slot.copy_to_uva()
         if any(map(self._has_jumped, requests)):
             # Its first window reads the null block. Only a NaN left by a warm-up could reach its output.
             for kv_cache in self.kv_caches:
                 kv_cache[NULL_BLOCK_ID].zero_()
+
+    def _remove_request(self, req_id: str) -> bool:
+        if self.media_positions and (slot := self.req_states.req_id_to_index.get(req_id)) is not None:
+            self.media_positions.remove(slot)
+        return super()._remove_request(req_id)
+
+    def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
+        batch = super().prepare_inputs(*args, **kwargs)
+        if self.media_positions:
+            self.media_positions.send_chunks(batch)
+        return batch
 
     def _has_jumped(self, request: NewRequestData) -> bool:
         """Whether the block of the last token that counts as computed is missing."""

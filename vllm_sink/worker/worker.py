@@ -18,6 +18,7 @@ from vllm_sink.worker.attention.flash import SinkFlashAttentionBackend
 from vllm_sink.worker.attention.pinning import Workspace
 from vllm_sink.worker.attention.triton import SinkTritonBackend
 from vllm_sink.worker.convert import Conversion, convert_model
+from vllm_sink.worker.media_positions import building_with
 from vllm_sink.worker.model_runner import SinkModelRunner
 from vllm_sink.worker.pinned_memory import pinning_exact_sizes
 from vllm_sink.worker.rope import building_with_fixed_rope
@@ -36,13 +37,16 @@ class SinkWorker(Worker):
     def load_model(self, **kwargs: Any) -> None:
         config, runner = self.vllm_config, self.model_runner
         check_versions(config)
-        with building_with_fixed_rope(), choosing_backends(), pinning_exact_sizes():
+        positions = runner.media_positions
+        with building_with_fixed_rope(), building_with(positions), choosing_backends(), pinning_exact_sizes():
             super().load_model(**kwargs)
 
         workspace = Workspace(Scratch(self.device), Scratch(self.device))
         conversion = Conversion(config, runner.sink_policy, runner.pins.by_row, workspace, self.sink_backends)
         with set_current_vllm_config(config):
-            convert_model(runner.get_model(), config.model_config, conversion)
+            convert_model(
+                runner.get_model(), config.model_config, conversion, positions and positions.distances
+            )
             if (draft := runner.get_draft_model()) is not None:
                 with runner.draft_context():
                     convert_model(draft, config.speculative_config.draft_model_config, conversion)

@@ -49,17 +49,21 @@ class LimitedRenderer(BaseRenderer):
         _, prompt = self.render_messages([{"role": "user", "content": "Hi"}], params)
         return "prompt_token_ids" in prompt
 
-    async def run_off_loop(self, function: Callable[[], T], num_chars: int) -> T:
+    async def run_off_loop(self, function: Callable[[], T], num_chars: int, has_media: bool = False) -> T:
         """Work on that much text in a thread. A long text's tokenising stops once nobody awaits it."""
         context, loop = copy_context(), asyncio.get_running_loop()
-        if num_chars < MIN_LONG_REQUEST_CHARS:
+        if num_chars < MIN_LONG_REQUEST_CHARS and not has_media:
             return await loop.run_in_executor(self._executor, context.run, function)
         work = Work(self._lanes)
         context.run(_work.set, work)
         try:
-            return await loop.run_in_executor(self._lanes.requests, context.run, function)
+            lane = self._lanes.media_requests if has_media else self._lanes.requests
+            return await loop.run_in_executor(lane, context.run, function)
         finally:
             work.is_abandoned = True
+
+    def decode_in_turn(self, step: Callable[[], T]) -> T:
+        return work.decode_in_turn(step) if (work := _work.get()) else step()
 
     def text_limits(self, is_cut_into_words: bool = False) -> TextLimits:
         return TextLimits(self.admission, self.sizes, _work.get(), is_cut_into_words)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from typing import NoReturn, TypeVar
 
+from vllm import envs
+
 from vllm_sink.server.admission import Admission
 from vllm_sink.server.bounds import opening_words
 from vllm_sink.server.limits.sizes import MAX_UNBROKEN_BYTES, MIB, Sizes, utf8_size
@@ -14,7 +16,7 @@ from vllm_sink.server.limits.sizes import MAX_UNBROKEN_BYTES, MIB, Sizes, utf8_s
 T = TypeVar("T")
 
 # They mostly wait for their turn.
-MAX_LONG_REQUESTS = 64
+MAX_LONG_REQUESTS, MAX_MEDIA_REQUESTS = 64, 256
 MIN_HUGE_BYTES = MIB
 
 
@@ -26,9 +28,12 @@ class Lanes:
         # A request queues anew for each step, so a warm turn waits for at most one step of each other.
         self.steps = ThreadPoolExecutor(num_workers, "tokenizer_steps")
         self.huge_steps = ThreadPoolExecutor(1, "huge_tokenizer_steps")
+        # Apart, because they may wait for a slow host.
+        self.media_requests = ThreadPoolExecutor(MAX_MEDIA_REQUESTS, "media_requests")
+        self.media_steps = ThreadPoolExecutor(envs.VLLM_MEDIA_LOADING_THREAD_COUNT, "media_steps")
 
     def shutdown(self) -> None:
-        for threads in (self.requests, self.steps, self.huge_steps):
+        for threads in (self.requests, self.steps, self.huge_steps, self.media_requests, self.media_steps):
             threads.shutdown(wait=False)
 
 
@@ -42,6 +47,9 @@ class Work:
     def take_turn(self, step: Callable[[], T], num_bytes: int) -> T:
         lane = self._lanes.huge_steps if num_bytes >= MIN_HUGE_BYTES else self._lanes.steps
         return lane.submit(self._unless_abandoned, step).result()
+
+    def decode_in_turn(self, step: Callable[[], T]) -> T:
+        return self._lanes.media_steps.submit(self._unless_abandoned, step).result()
 
     def _unless_abandoned(self, step: Callable[[], T]) -> T:
         if self.is_abandoned:

@@ -16,6 +16,7 @@ import sqlalchemy as sql
 from vllm_sink.server.store.database import Database
 from vllm_sink.server.store.errors import changed_meanwhile, not_found
 from vllm_sink.server.store.items import Item, encode, new_id
+from vllm_sink.server.store.media import erase_unused_media, insert_media, take_media
 from vllm_sink.server.store.schema import branches, chats, items, responses
 from vllm_sink.server.store.transcript import ID_PATTERN, Transcript
 
@@ -75,7 +76,7 @@ class Chats:
 
     def new_chat(self, prefix: str = "chat") -> Place:
         chat = new_id(prefix)
-        return Place(chat, chat, Transcript(self.database, chat, length=0, revision=0))
+        return Place(chat, chat, Transcript(self.database, chat, chat, length=0, revision=0))
 
     def conversation(self, api_key: str, conversation_id: str) -> Place:
         place = self._find(_CONVERSATIONS, api_key, conversation_id)
@@ -99,7 +100,7 @@ class Chats:
         place = self.new_chat(CONVERSATION)
         with self.database.transaction() as connection:
             self._create(connection, place, api_key, len(first), metadata=metadata)
-            _insert(connection, place.chat, 0, _with_new_ids(first))
+            _insert(connection, place.chat, place.chat, 0, _with_new_ids(first))
         return self.conversation(api_key, place.id)
 
     def set_metadata(self, place: Place, metadata: Any) -> None:
@@ -110,7 +111,7 @@ class Chats:
         rows = _with_new_ids(added)
         with self._changing(place) as connection:
             stop = _resize(connection, place.chat, len(rows))
-            _insert(connection, place.chat, stop - len(rows), rows)
+            _insert(connection, place.chat, place.chat, stop - len(rows), rows)
         return rows
 
     def add_turn(self, place: Place, turn: Turn) -> None:
@@ -128,7 +129,7 @@ class Chats:
                 )
             else:
                 branch = self._extend_or_fork(connection, place, len(rows))
-            _insert(connection, branch, start, rows)
+            _insert(connection, place.chat, branch, start, rows)
             ends = {"input_stop": start + len(turn.inputs), "stop": start + len(rows)}
             response = {"id": turn.response["id"], "carry": turn.carry, "body": encode(turn.response)}
             connection.execute(responses.insert(), {"branch": branch, **ends, **response})
@@ -154,6 +155,7 @@ class Chats:
                 responses.update().where(later_responses).values(input_stop=responses.c.input_stop - 1)
             )
             _resize(connection, place.chat, -1)
+            erase_unused_media(connection, place.chat)
 
     def delete_conversation(self, place: Place) -> None:
         with self.database.transaction() as connection:
@@ -164,6 +166,7 @@ class Chats:
             connection.execute(responses.delete().where(responses.c.id == place.id))
             if not place.is_in_conversation:
                 _prune(connection, place.chat, place.transcript.branch)
+                erase_unused_media(connection, place.chat)
 
     def delete_expired(self) -> None:
         """One chat at a time, so that other writers get their turn."""
@@ -183,7 +186,7 @@ class Chats:
             return None
         if not hmac.compare_digest(row.api_key, _digest(row.id, api_key)):
             return None
-        return Place(name, row.id, Transcript(self.database, row.branch, row.stop, row.revision), row)
+        return Place(name, row.id, Transcript(self.database, row.id, row.branch, row.stop, row.revision), row)
 
     def _create(self, connection: Any, place: Place, api_key: str, length: int, **values: Any) -> str:
         chat = place.chat
@@ -242,13 +245,14 @@ def _with_new_ids(sent: Sequence[Item]) -> list[tuple[str, Item]]:
     return [(new_id("item" if "role" not in item else "msg"), item) for item in sent]
 
 
-def _insert(connection: Any, branch: str, start: int, added: Sequence[tuple[str, Item]]) -> None:
-    rows = [
-        {"branch": branch, "position": position, "id": item_id, "body": encode(item)}
-        for position, (item_id, item) in enumerate(added, start)
-    ]
+def _insert(connection: Any, chat: str, branch: str, start: int, added: Sequence[tuple[str, Item]]) -> None:
+    rows, media = [], {}
+    for position, (item_id, whole) in enumerate(added, start):
+        item, media[position] = take_media(whole)
+        rows.append({"branch": branch, "position": position, "id": item_id, "body": encode(item)})
     if rows:
         connection.execute(items.insert(), rows)
+        insert_media(connection, chat, branch, media)
 
 
 def _resize(connection: Any, branch: str, change: int) -> int:

@@ -71,10 +71,11 @@ class Database:
     def _version(self) -> int:
         with self.engine.begin() as connection:
             connection.execute(sql.schema.CreateTable(schema.version, if_not_exists=True))
-            if (version := connection.scalar(sql.select(schema.version))) is not None:
+            if (version := connection.scalar(sql.select(schema.version))) not in (None, 1):
                 return version
             # This write makes the other replicas wait until all the tables are there.
-            connection.execute(schema.version.insert().values(version=schema.VERSION))
+            write = schema.version.insert() if version is None else schema.version.update()
+            connection.execute(write.values(version=schema.VERSION))
             schema.tables.create_all(connection)
             return schema.VERSION
 

@@ -7,12 +7,27 @@ from typing import Any
 
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest, _default_input_image_details
 
+from vllm_sink.server.media.parts import STORED, field_of, stored_digest
 from vllm_sink.server.places import is_assistants
 
 Item = dict[str, Any]
 
 # These add to a request's tools wherever they stand in its input. The first is no message.
 ADDITIONAL_TOOLS, TOOL_SEARCH_OUTPUT = TOOL_TYPES = ("additional_tools", "tool_search_output")
+# The fields in which a message and a tool's result list their content parts.
+PART_LISTS = ("content", "output")
+FORGED_MEDIA = f"The URL of a media item cannot start with {STORED}"
+
+
+def names_stored_media(items: Sequence[Item]) -> bool:
+    """Only the store may write such a part. A client would name data that it need not have."""
+    lists = (item.get(name) for item in items if isinstance(item, dict) for name in PART_LISTS)
+    return any(
+        field_of(part) and stored_digest(part) is not None
+        for parts in lists
+        if isinstance(parts, list)
+        for part in parts
+    )
 
 
 def new_id(prefix: str) -> str:

@@ -10,7 +10,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.utils import construct_chat_messages_with_tool_call
 
 from vllm_sink.server.store.chats import Chats, Place, input_of
-from vllm_sink.server.store.items import Item, as_listed
+from vllm_sink.server.store.items import FORGED_MEDIA, Item, as_listed, encode, names_stored_media
 from vllm_sink.server.store.transcript import Transcript
 
 MAX_PAGE_BYTES = 2**24
@@ -130,7 +130,7 @@ async def list_items(chats: Store, place: Conversation, paging: Annotated[Paging
 async def retrieve_item(chats: Store, place: Conversation, item_id: str) -> Response:
     position = await chats.database.run(place.transcript.position_of, item_id)
     (item,) = await chats.database.run(place.transcript.read, position, position + 1)
-    return _json(as_listed(item_id, item))
+    return _json(as_listed(item_id, await chats.database.run(place.transcript.with_media, item)))
 
 
 @router.delete("/conversations/{conversation_id}/items/{item_id}")
@@ -147,6 +147,8 @@ async def _checked(request: Request, items: list[Item]) -> list[Item]:
         renderer.admission.refuse("too_large", problem, "items")
 
     def check() -> None:
+        if names_stored_media(items):
+            renderer.admission.refuse("bad_argument", FORGED_MEDIA, "items")
         try:
             parsed = ResponsesRequest.model_validate({"input": list(items)})
         except ValidationError as error:
@@ -164,10 +166,19 @@ def _page(transcript: Transcript, paging: Paging) -> Response:
     if paging.order == "asc":
         start = 0 if after is None else after + 1
         stop = transcript.stop_within(start, start + paging.limit, MAX_PAGE_BYTES)
-        return _list(transcript.read_with_ids(start, stop), stop < transcript.length)
-    stop = transcript.length if after is None else after
-    start = transcript.start_within(max(stop - paging.limit, 0), stop, MAX_PAGE_BYTES)
-    return _list(transcript.read_with_ids(start, stop)[::-1], start > 0)
+        rows, has_more = transcript.read_with_ids(start, stop), stop < transcript.length
+    else:
+        stop = transcript.length if after is None else after
+        start = transcript.start_within(max(stop - paging.limit, 0), stop, MAX_PAGE_BYTES)
+        rows, has_more = transcript.read_with_ids(start, stop)[::-1], start > 0
+    page: list[tuple[str, Item]] = []
+    room = MAX_PAGE_BYTES
+    for item_id, item in rows:
+        whole = transcript.with_media(item)
+        if (room := room - len(encode(whole))) < 0 and page:
+            break
+        page.append((item_id, whole))
+    return _list(page, has_more or len(page) < len(rows))
 
 
 def _list(items: list[tuple[str, Item]], has_more: bool) -> Response:

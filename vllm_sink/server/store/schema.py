@@ -11,6 +11,7 @@ from sqlalchemy import (
     BigInteger,
     Column,
     ForeignKey,
+    ForeignKeyConstraint,
     Index,
     Integer,
     LargeBinary,
@@ -19,7 +20,7 @@ from sqlalchemy import (
     Text,
 )
 
-VERSION = 1
+VERSION = 2
 
 tables = MetaData()
 
@@ -64,6 +65,30 @@ items = Table(
     Column("position", BigInteger, primary_key=True, autoincrement=False),
     Column("id", Text, nullable=False, index=True),
     Column("body", LargeBinary, nullable=False),
+)
+
+# The data of images, video and audio. An item holds `STORED` and the digest in its place. Version 1 had
+# neither table, and its items hold their data.
+media = Table(
+    "kv_media",
+    tables,
+    _part_of("chat", "kv_chats", primary_key=True),
+    Column("digest", Text, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)
+
+media_uses = Table(
+    "kv_media_uses",
+    tables,
+    Column("branch", Text, primary_key=True),
+    Column("position", BigInteger, primary_key=True, autoincrement=False),
+    Column("digest", Text, primary_key=True, index=True),
+    ForeignKeyConstraint(
+        ["branch", "position"],
+        ["kv_items.branch", "kv_items.position"],
+        ondelete="CASCADE",
+        onupdate="CASCADE",
+    ),
 )
 
 responses = Table(

@@ -83,6 +83,9 @@ class StoredChat:
     def prefixes(self, stop: int) -> Iterator[tuple[object, int]]:
         return self._transcript.prefixes(min(stop, self._stop))
 
+    def read_media(self, digest: str) -> str:
+        return self._transcript.read_media(digest)
+
     def read(self, start: int, stop: int) -> list[Item]:
         own = self._new_items[max(start - self._stop, 0) : max(stop - self._stop, 0)]
         return [*self._transcript.read(start, stop), *own]

@@ -13,6 +13,7 @@ import sqlalchemy as sql
 from vllm_sink.server.store.database import Database
 from vllm_sink.server.store.errors import changed_meanwhile, not_found
 from vllm_sink.server.store.items import Item
+from vllm_sink.server.store.media import read_media, restore_media
 from vllm_sink.server.store.schema import branches, items
 
 ID_PATTERN = re.compile(r"[\w-]{1,128}", re.ASCII)
@@ -49,15 +50,24 @@ class Transcript:
     """The first `length` items of a branch, those of its ancestors included. Every method blocks."""
 
     database: Database
+    chat: str
     branch: str
     length: int
     revision: int
 
     def read(self, start: int, stop: int) -> list[Item]:
+        """Without the data of their media."""
         return [item for _, item in self.read_with_ids(start, stop)]
 
     def read_with_ids(self, start: int, stop: int) -> list[tuple[str, Item]]:
         return [(item_id, json.loads(body)) for _, item_id, body in self._rows(_BODIES, start, stop)]
+
+    def with_media(self, item: Item) -> Item:
+        return restore_media(item, self.read_media)
+
+    def read_media(self, digest: str) -> str:
+        with self.database.transaction() as connection:
+            return read_media(connection, self.chat, digest)
 
     def stop_within(self, start: int, stop: int, num_bytes: int) -> int:
         """Where the first of these items end that fit this size."""

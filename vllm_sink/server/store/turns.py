@@ -13,7 +13,15 @@ from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 
 from vllm_sink.server.report import reports_of
 from vllm_sink.server.store.chats import Chats, Place, Turn
-from vllm_sink.server.store.items import TOOL_TYPES, as_input, new_id, output_item, sent_items
+from vllm_sink.server.store.items import (
+    FORGED_MEDIA,
+    TOOL_TYPES,
+    as_input,
+    names_stored_media,
+    new_id,
+    output_item,
+    sent_items,
+)
 from vllm_sink.server.store.stored_chat import Carry, LoadAgain, StoredChat
 
 
@@ -51,6 +59,8 @@ class StoredTurn:
         request = self._request
         if self._conversation is not None and request.previous_response_id is not None:
             self._refuse("Send conversation or previous_response_id, not both.", "conversation")
+        if names_stored_media(self._inputs):
+            self._refuse(FORGED_MEDIA, "input")
         if request.background:
             self._refuse("--kv-session-store does not run responses in the background.", "background")
         if request.previous_input_messages:

@@ -18,7 +18,7 @@ from vllm_sink.server.view.settings import ViewSettings
 from vllm_sink.server.view.task import latest_asks, lead_in_floor, task_cuts
 from vllm_sink.server.view.view import MAX_COUNTED_BYTES, View
 
-# Leaving more out makes one turn cold. Loading this many tokens on each turn costs a few milliseconds.
+# Leaving more out makes one turn cold. Loading this much text on each turn costs a few milliseconds.
 MIN_STRIDE = 2**15
 
 
@@ -38,7 +38,7 @@ def leave_out(view: View, seam: int, kept: Iterable[int]) -> LeftOut | None:
     sent, settings = view.sent, view.settings
     edges = [0, *sent.reply_starts, len(sent)]
     reach = _reach(settings)
-    most = reach * 5 // 4 + _stride(reach, settings)
+    most = reach * 5 // 4 + _stride(reach, settings, sent.has_media)
     if settings.overflow == "none" or sent.at_most(edges[seam], len(sent)) <= most:
         return None
     opening = opening_of(sent, settings)
@@ -71,9 +71,10 @@ def _reach(settings: ViewSettings) -> int:
     return max(min(settings.horizon or settings.stream_limit, settings.stream_limit), 2 * settings.cache)
 
 
-def _stride(reach: int, settings: ViewSettings) -> int:
+def _stride(reach: int, settings: ViewSettings, has_media: bool) -> int:
     """Where there is room, it ends before the stream limit would make a cut of its own."""
-    return max(min(max(2 * reach, MIN_STRIDE), (settings.stream_limit - reach) // 2), reach // 2)
+    wanted = 2 * reach if has_media else max(2 * reach, MIN_STRIDE)
+    return max(min(wanted, (settings.stream_limit - reach) // 2), reach // 2)
 
 
 def _after_next_ask(chat: Chat) -> Chat:

@@ -1,6 +1,7 @@
 """A chat's parts and their sizes. Sizes are measured when first needed, a few messages at a time."""
 
 import bisect
+import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -51,6 +52,10 @@ class Chat:
     @cached_property
     def num_bytes(self) -> int:
         return len(serialize(self.messages))
+
+    @cached_property
+    def has_media(self) -> bool:
+        return self.ruler.count_items(self.messages) > 0
 
     @cached_property
     def num_tokens(self) -> int:
@@ -117,8 +122,10 @@ class Chat:
     def texts(self, index: int) -> list[str]:
         return self.ruler.texts(self.messages[index])
 
-    def at_most(self, start: int, end: int) -> int:
-        """Tokens that these messages cannot pass, found without rendering them."""
+    def at_most(self, start: int, end: int) -> float:
+        """Tokens that these messages cannot pass, found without rendering them. Media can have any number."""
+        if self.has_media and self.ruler.count_items(self.messages[start:end]):
+            return math.inf
         return len(serialize(self.messages[start:end])) + MAX_FRAMING * (end - start)
 
     def count_tail(self, start: int, end: int, reminders: Iterable[int] = ()) -> int:
@@ -142,6 +149,13 @@ class Chat:
                     return index
                 index -= 1
         return index
+
+    def first_holding(self, share: float, floor: int) -> int:
+        """The lowest index, down to `floor`, from which the media take this share of a prompt's limit."""
+        for index in reversed(range(floor, len(self))):
+            if (share := share - self.ruler.media_share(self.messages[index])) < 0:
+                return index + 1
+        return floor
 
     @cached_property
     def _stretch_edges(self) -> list[int]:

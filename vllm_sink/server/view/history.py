@@ -1,4 +1,4 @@
-"""Drop history that has left the window, where keeping it would cost the pin or the stream limit.
+"""Drop history that has left the window, where keeping it would cost the pin or pass a limit.
 
 Each drop makes one turn cold. So it moves in large steps, to places that a longer chat finds again.
 """
@@ -6,11 +6,13 @@ Each drop makes one turn cold. So it moves in large steps, to places that a long
 import bisect
 from dataclasses import replace
 
+from vllm_sink.server.view.chat import Chat
 from vllm_sink.server.view.selection import Selection
 from vllm_sink.server.view.settings import ViewSettings
 
 # Under pressure from the ceiling, reminders are kept for the latest half of the window, then a quarter...
 REMINDER_SHARES = (1, 2, 4, 8, 16)
+SPARE_MEDIA_SHARE, MEDIA_HORIZONS = 1 / 8, 3
 
 
 def roundest(low: int, high: int) -> int:
@@ -50,8 +52,11 @@ def cut_to_stream_limit(
     if pin + chat.at_most(selection.rest, len(chat)) <= room or not (head := head_holding(selection, pin)):
         return None
     head_end, seam = head
-    if (oldest := chat.first_within(room - seam, floor=head_end)) == head_end:
+    floor = _oldest_media(chat, head_end, room - seam, settings) if chat.has_media else head_end
+    if (oldest := chat.first_within(room - seam, floor=floor)) == head_end:
         return None
+    if oldest == floor:
+        room = seam + sum(map(chat.length, range(oldest, len(chat))))
     starts = chat.reply_starts
     low = bisect.bisect_left(starts, oldest)
     high = bisect.bisect(starts, _latest_cut(selection, room - seam, settings)) - 1
@@ -60,6 +65,15 @@ def cut_to_stream_limit(
     return replace(
         selection, unpinned=range(selection.rest, head_end), rest=starts[roundest(low, high)]
     ), seam
+
+
+def _oldest_media(chat: Chat, floor: int, room: int, settings: ViewSettings) -> int:
+    """All chats share vLLM's cache of processed media, so one keeps little of it beyond a few horizons."""
+    if (oldest := chat.first_holding(SPARE_MEDIA_SHARE, floor)) > floor:
+        num_tokens = min(MEDIA_HORIZONS * (settings.horizon or room), room)
+        oldest = min(oldest, chat.first_within(num_tokens, floor=floor))
+    # The rest is left for the pin.
+    return chat.first_holding(1 - SPARE_MEDIA_SHARE, oldest)
 
 
 def head_holding(selection: Selection, pin: int) -> tuple[int, int] | None:

@@ -34,10 +34,16 @@ class Measurements:
         with self._lock:
             if key in self._values:
                 return self._values[key]
-        value = measure()
+        self.put(key, value := measure())
+        return value
+
+    def peek(self, key: bytes) -> Any:
+        with self._lock:
+            return self._values.get(key)
+
+    def put(self, key: bytes, value: object) -> None:
         with self._lock:
             self._values[key] = value
-        return value
 
 
 class Ruler(ABC):
@@ -59,6 +65,14 @@ class Ruler(ABC):
     def as_rendered(self, messages: Messages) -> list[Message]:
         """What the renderer must be given to print these messages as it would in the whole chat."""
         return list(messages)
+
+    def count_items(self, messages: Messages) -> int:
+        """Their images, videos and audio clips."""
+        return 0
+
+    def media_share(self, message: Message) -> float:
+        """How much its items take of the media that one prompt may hold."""
+        return 0
 
     @abstractmethod
     def role(self, message: Message) -> str: ...
@@ -86,7 +100,7 @@ class Ruler(ABC):
 
     @abstractmethod
     def count(self, messages: Messages) -> int:
-        """The prompt that these messages make."""
+        """The prompt that these messages make. Items that no other method has measured are estimated."""
 
     @abstractmethod
     def count_preamble(self, messages: Messages, has_later_user: bool) -> int:

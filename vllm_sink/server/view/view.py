@@ -77,7 +77,11 @@ class View:
 
     @property
     def fits_cache_whole(self) -> bool:
-        return self._whole_tokens is not None and self._whole_tokens <= self.settings.cache
+        sent, cache = self.sent, self.settings.cache
+        # Going back from the end measures each item, but only of a chat that may fit.
+        if sent.has_media and sent.first_within(2 * cache) > sent.num_standing:
+            return False
+        return self._whole_tokens is not None and self._whole_tokens <= cache
 
     @property
     def is_opening_unpinned(self) -> bool:
@@ -167,4 +171,6 @@ class View:
     @property
     def _whole_tokens(self) -> int | None:
         is_counted = self.sent.num_bytes <= max(MAX_COUNTED_BYTES, 16 * self.settings.cache)
-        return self.sent.num_tokens if is_counted else None
+        with suppress(Unmeasurable):
+            return self.sent.num_tokens if is_counted else None
+        return None

@@ -40,9 +40,10 @@ def _choose(validate: Callable[..., str], selected: AttentionBackendEnum | None,
         if refusals:
             logger.info_once("KV policy sink attends on %s, and not on %s.", backend.name, refusals[0])
         return path
+    text_only = "add --language-model-only, " if layer["attn_selector_config"].use_mm_prefix else ""
     raise PolicyError(
         f"--kv-policy sink has no attention backend for this model on this device. {'; '.join(refusals)}. "
-        "Change --attention-backend, --dtype or --kv-cache-dtype, or drop --kv-policy sink."
+        f"Change --attention-backend, --dtype or --kv-cache-dtype, {text_only}or drop --kv-policy sink."
     )
 
 

@@ -50,8 +50,7 @@ class SinkFlashAttentionImpl(PinningImpl, FlashAttentionImpl):
             seqused_k=metadata.seq_lens,
             max_seqlen_k=metadata.max_seq_len,
             softmax_scale=self.scale,
-            causal=True,
-            window_size=list(stock_window(metadata.sink_step, self.pinned.window)),
+            **self._mask(layer, metadata),
             block_table=metadata.block_table,
             softcap=self.logits_soft_cap,
             scheduler_metadata=metadata.scheduler_metadata,
@@ -64,6 +63,14 @@ class SinkFlashAttentionImpl(PinningImpl, FlashAttentionImpl):
             return_softmax_lse=True,
         )
         return Parts(output, lse)
+
+    def _mask(self, layer: Attention, metadata: FlashAttentionMetadata) -> dict[str, Any]:
+        spans, window = metadata.mm_prefix_query_range_tensor, self.pinned.window
+        if spans is None or not layer.use_mm_prefix:
+            return {"causal": True, "window_size": list(stock_window(metadata.sink_step, window))}
+        # Only FlashAttention 4 is chosen for such a layer, and its mask function replaces the window.
+        mask = flash_attn._make_mm_prefix_mask_mod(sliding_window=0, sliding_window_left=window)
+        return {"causal": False, "mask_mod": mask, "aux_tensors": [spans, metadata.query_start_loc]}
 
 
 class SinkFlashAttentionBuilder(NarrowingBuilder, FlashAttentionMetadataBuilder):
@@ -92,7 +99,10 @@ class SinkFlashAttentionBackend(FlashAttentionBackend):
 
 
 # `attend_to_window` copies its causal call.
-RELIES_ON = ("vllm.v1.attention.backends.flash_attn:FlashAttentionImpl.forward",)
+RELIES_ON = (
+    "vllm.v1.attention.backends.flash_attn:FlashAttentionImpl.forward",
+    "vllm.v1.attention.backends.flash_attn:_make_mm_prefix_mask_mod",
+)
 PATCH = Patch(
     reason="The builder plans for one fixed window, and a decode step here has none.",
     retire_when="The builder takes the window of each step.",

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.utils.math_utils import cdiv, round_up
+from vllm.utils.math_utils import cdiv, round_down, round_up
 from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata, max_decode_query_len
 
 from vllm_sink.kernels.block_tables import narrow_table_kernel
 from vllm_sink.kernels.sink_layer import Step
+from vllm_sink.worker.attention.media_spans import open_spans, query_ranges
 
 NO_WINDOW = (-1, -1)
 
@@ -59,9 +60,12 @@ class NarrowingBuilder(AttentionMetadataBuilder):
             # A graph may replay this step, so nothing that the host decides may depend on the real lengths.
             common.max_seq_len = self.vllm_config.model_config.max_model_len
         self.step, table = None, common.block_table_tensor
+        common.mm_req_doc_ranges = open_spans(common) or None
         if common.max_seq_len > self.window:
             self.step = self._plan(common)
             self._narrow(self.step)
+            if common.mm_req_doc_ranges:
+                self._narrow_spans(common, self.step)
             table, common.seq_lens = self._narrow_table[: len(common.seq_lens)], self.step.narrow_lens
             longest = self.window if self.step.has_edge else self._longest_narrow_len(query_len)
             common.max_seq_len = min(common.max_seq_len, longest)
@@ -92,6 +96,25 @@ class NarrowingBuilder(AttentionMetadataBuilder):
             common.max_query_len,
             has_edge=common.max_query_len <= self._max_edge_query_len and not has_mixed_graphs,
         )
+
+    def _narrow_spans(self, common: CommonAttentionMetadata, step: Step) -> None:
+        """Count from where `narrow_table_kernel` makes each sequence start."""
+        size, window = self._block_size, self.window
+        starts = [
+            max(
+                round_up(queries.stop - window, size)
+                if step.has_edge
+                else round_down(queries.start - window + 1, size),
+                0,
+            )
+            for queries in query_ranges(common)
+        ]
+        lengths = common.seq_lens_cpu_upper_bound[: len(starts)]
+        common.seq_lens_cpu_upper_bound = lengths - lengths.new_tensor(starts)
+        common.mm_req_doc_ranges = {
+            row: [(first - starts[row], last - starts[row]) for first, last in spans]
+            for row, spans in common.mm_req_doc_ranges.items()
+        }
 
     def _narrow(self, step: Step) -> None:
         narrow_table_kernel[(len(step.seq_lens),)](

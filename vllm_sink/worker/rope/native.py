@@ -8,6 +8,7 @@ from torch import nn
 from vllm import ir
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import rotary_embedding as stock
+from vllm.model_executor.layers.rotary_embedding.mrope import apply_interleaved_rope
 
 from vllm_sink.worker.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRope, sample_positions
 
@@ -38,7 +39,8 @@ class ExactNativeRope(nn.Module):
         self.is_neox_style = getattr(rope, "is_neox_style", True)
         table = _float32_table(rope, length)
         positions = sample_positions(len(table))
-        self.cos_sin = ExactCosSin(Spectrum.read(positions, *table[positions].chunk(2, dim=-1)), device)
+        spectrum = Spectrum.read(positions, *table[positions].chunk(2, dim=-1))
+        self.cos_sin = ExactCosSin(spectrum, device, _axes(rope))
 
     @property
     def cos_sin_cache(self) -> NoReturn:
@@ -49,7 +51,7 @@ class ExactNativeRope(nn.Module):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         if torch.compiler.is_compiling():
             # Pointwise throughout, so that it fuses into the kernel that stock RoPE would have run in.
-            cos, sin = self.cos_sin(_text_positions(positions), query.dtype)
+            cos, sin = self.cos_sin(positions, query.dtype)
             return self._rotate(query, cos, sin), None if key is None else self._rotate(key, cos, sin)
         rows, table = self.table(positions, query.dtype)
         layout = self.head_size, table, self.is_neox_style
@@ -72,7 +74,7 @@ class ExactNativeRope(nn.Module):
 
     def _make_table(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         rows = torch.arange(positions.shape[-1], device=positions.device)
-        return rows, torch.cat(self.cos_sin(_text_positions(positions), dtype), dim=-1)
+        return rows, torch.cat(self.cos_sin(positions, dtype), dim=-1)
 
     def _rotate(self, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         """Without vLLM's joining of halves, which makes Inductor round an fp8 query in a further launch."""
@@ -88,9 +90,13 @@ class ExactNativeRope(nn.Module):
         return turned.reshape(x.shape)
 
 
-def _text_positions(positions: torch.Tensor) -> torch.Tensor:
-    """On text, M-RoPE's axes are equal."""
-    return positions[0] if positions.ndim == 2 else positions
+def _axes(rope: nn.Module) -> torch.Tensor | None:
+    if not (sections := getattr(rope, "mrope_section", None)):
+        return None
+    axes = torch.arange(len(sections), device="cpu")
+    if rope.mrope_interleaved:
+        return apply_interleaved_rope(axes[:, None].expand(-1, sum(sections)), sections)
+    return axes.repeat_interleave(axes.new_tensor(sections))
 
 
 def _float32_table(rope: nn.Module, length: int) -> torch.Tensor:
@@ -103,8 +109,8 @@ def _float32_table(rope: nn.Module, length: int) -> torch.Tensor:
     rope = copy.copy(rope)
     if isinstance(rope, stock.DynamicNTKScalingRotaryEmbedding):
         rope.max_position_embeddings = max(rope.max_position_embeddings, length)
-    elif not isinstance(rope, stock.YaRNScalingRotaryEmbedding | stock.MRotaryEmbedding):
-        # The others' frequencies do not depend on the table's length, which may be millions of rows.
+    elif not hasattr(rope, "beta_fast") or rope.scaling_factor is None:
+        # Only YaRN's frequencies depend on the table's length, which may be millions of rows.
         rope.max_position_embeddings = min(rope.max_position_embeddings, 2048)
     return rope._compute_cos_sin_cache()
 

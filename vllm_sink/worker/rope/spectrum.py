@@ -38,7 +38,7 @@ class Spectrum:
         inv_freq = ((angles[2] + whole_turns * math.tau) / power).float()
         spectrum = cls(turns_per_token(inv_freq), cos[0, 0].item())
 
-        expected = torch.stack(cos_sin(positions, spectrum.turns)) * spectrum.magnitude
+        expected = torch.stack(cos_sin(positions[:, None], spectrum.turns)) * spectrum.magnitude
         float32_drift = 1e-4 + 1e-6 * positions[:, None] * inv_freq.abs()
         if not ((torch.stack((cos, sin)) - expected).abs() <= float32_drift).all():
             raise UnsupportedRope("its RoPE angles are not proportional to position")
@@ -49,14 +49,23 @@ class ExactCosSin(torch.nn.Module):
     """The cosines and sines of a spectrum at any positions, with no table and no host synchronisation."""
 
     turns: torch.Tensor
+    axes: torch.Tensor | None
 
-    def __init__(self, spectrum: Spectrum, device: torch.device) -> None:
+    def __init__(self, spectrum: Spectrum, device: torch.device, axes: torch.Tensor | None = None) -> None:
+        """Under M-RoPE, `axes` says which of a token's positions each channel turns by."""
         super().__init__()
         self.register_buffer("turns", spectrum.turns.to(device), persistent=False)
+        self.register_buffer("axes", None if axes is None else axes.to(device), persistent=False)
         self.magnitude = spectrum.magnitude
 
     def forward(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        cos, sin = cos_sin(positions, self.turns)
+        """`[tokens, channels]` for `[tokens]` or `[axes, tokens]` positions."""
+        by_channel = positions[:, None] if positions.ndim == 1 else positions[0, :, None]
+        if positions.ndim == 2 and self.axes is not None:
+            # Pointwise, so that it fuses as an index would not.
+            for axis in range(1, len(positions)):
+                by_channel = torch.where(self.axes == axis, positions[axis, :, None], by_channel)
+        cos, sin = cos_sin(by_channel, self.turns)
         if self.magnitude != 1:
             cos, sin = cos * self.magnitude, sin * self.magnitude
         return cos.to(dtype), sin.to(dtype)

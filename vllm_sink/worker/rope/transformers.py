@@ -43,16 +43,21 @@ class ExactTransformersRope(nn.Module):
             self.sin_first = not first[0].any()
             cos, sin = (second, first) if self.sin_first else (first, second)
             spectrum = Spectrum.read(positions, cos, sin)
-            self.by_layer_type[layer_type or ALL_LAYERS] = ExactCosSin(spectrum, device)
+            axes = self._axes(rope, layer_type, model_config) if model_config.uses_mrope else None
+            self.by_layer_type[layer_type or ALL_LAYERS] = ExactCosSin(spectrum, device, axes)
             self.dtype = _call(rope, positions, model_config.dtype, layer_type, model_config)[0].dtype
 
     def forward(
         self, x: torch.Tensor, position_ids: torch.Tensor, layer_type: str | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        if position_ids.ndim == 3:
-            position_ids = position_ids[0]  # On text, M-RoPE's axes are equal.
-        cos, sin = self.by_layer_type[layer_type or ALL_LAYERS](position_ids, self.dtype)
-        return (sin, cos) if self.sin_first else (cos, sin)
+        # vLLM's batch is one sequence.
+        cos, sin = self.by_layer_type[layer_type or ALL_LAYERS](position_ids.squeeze(-2), self.dtype)
+        return (sin[None], cos[None]) if self.sin_first else (cos[None], sin[None])
+
+    def _axes(self, rope: nn.Module, layer_type: str | None, model_config: ModelConfig) -> torch.Tensor:
+        """Token n stands at 1 on axis n alone, so only that axis's channels have a sine."""
+        steps = torch.eye(model_config.mrope_num_dims, dtype=torch.int64)[:, None]
+        return _call(rope, steps, torch.float32, layer_type, model_config)[not self.sin_first].abs().argmax(0)
 
 
 def _call(
@@ -66,7 +71,7 @@ def _call(
     device = next(rope.buffers(), positions).device
     axes = (model_config.mrope_num_dims,) if model_config.uses_mrope else ()
     position_ids = positions.to(device).expand(*axes, 1, -1)
-    x = torch.zeros(1, len(positions), 1, dtype=dtype, device=device)
+    x = torch.zeros(1, positions.shape[-1], 1, dtype=dtype, device=device)
     outputs = rope(x, position_ids, *([layer_type] if layer_type else []))
     if not isinstance(outputs, tuple) or [output.shape[:-1] for output in outputs] != [x.shape[:-1]] * 2:
         raise UnsupportedRope(f"its {type(rope).__name__} does not return a cosine and a sine for each token")
