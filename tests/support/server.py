@@ -25,9 +25,11 @@ def free_port():
         return port
 
 
-def _run_vllm(argv):
+def _run_vllm(argv, setup):
     from vllm.entrypoints.cli.main import main
 
+    if setup is not None:
+        setup()
     sys.argv = argv
     main()
 
@@ -75,15 +77,18 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, env=None, on_gpu=False):
-    """`flags` come last, so they override `DEFAULT_FLAGS`. The policy is on only if they say so."""
+def serve(model, *flags, env=None, on_gpu=False, setup=None):
+    """`flags` come last, so they override `DEFAULT_FLAGS`. The policy is on only if they say so.
+
+    `setup()` runs in the server before it starts.
+    """
     # The command's own default, spawn, would import vLLM once more.
     env = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn" if on_gpu else "fork", **(env or {})}
     children = []
 
     @contextlib.contextmanager
     def fork(arguments, env):
-        child = Child(_run_vllm, ["vllm", *arguments], env=env, on_gpu=on_gpu)
+        child = Child(_run_vllm, ["vllm", *arguments], setup, env=env, on_gpu=on_gpu)
         children.append(child)
         try:
             yield launcher.Process(child.process.pid, child.process.is_alive, child.log_path)

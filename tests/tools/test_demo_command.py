@@ -9,7 +9,7 @@ import pytest
 from commands import write_story
 from support.tiny import tiny_model
 
-from vllm_sink.tools.demo import BLOCK_SIZE, OPENING, SINK_TOKENS, WINDOW
+from vllm_sink.tools.demo.story import BLOCK_SIZE, OPENING, SINK_TOKENS, WINDOW
 
 pytestmark = pytest.mark.slow
 

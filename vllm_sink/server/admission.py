@@ -89,12 +89,14 @@ class Admission:
             is_unseen = question and question.num_tokens > policy.window
             if is_unseen and view and view.is_opening_unpinned and not (pin_bound or is_beam_search):
                 # Too long for the pin and for the window, it is still seen whole while it fits both.
-                pin = item_across(prompt, self.ceiling).start
-                pin_bound, question = bounds.long_opening(policy, pin), None
+                pin, pin_bound, question = self.ceiling, bounds.long_opening(policy, self.ceiling), None
             strict = bounds.nothing_evicted(policy, self.granted(pin)) if overflow == "none" else None
-            bound = bounds.tightest(self._item_bound(prompt), pin_bound, bounds.stream_limit(policy), strict)
-            if problem := bound.problem(num_prompt, max(min_tokens, 1)):
-                self.refuse_length(bound.reason, problem)
+            bound = bounds.tightest(
+                item_bound := self._item_bound(prompt), pin_bound, bounds.stream_limit(policy), strict
+            )
+            for each in filter(None, (item_bound, bound)):
+                if problem := each.problem(num_prompt, max(min_tokens, 1)):
+                    self.refuse_length(each.reason, problem)
             if question and question.num_tokens > policy.window:
                 self.refuse_length(*bounds.unseen_question(policy, question, self.ceiling))
         if max_tokens is None:
@@ -175,12 +177,17 @@ class Admission:
             self.refuse("bad_argument", message, "vllm_xargs")
         if (pin := view.pin if view else self._pin_count(options)) is None:
             return policy.sink_tokens, bounds.unknown_pin(policy)
-        item = item_across(prompt, pin)
-        # The server's own count asks for no particular tokens, so it may also stop short of an item.
-        pin = item.start if item.stop > self.ceiling and pin == policy.sink_tokens else item.stop
+        pin = self._on_item_edge(prompt, pin)
         if is_beam_search and pin != policy.sink_tokens:
             return pin, bounds.beam_search(policy, pin)
         return pin, bounds.pin_ceiling(policy, pin, self.ceiling) if pin > self.ceiling else None
+
+    def _on_item_edge(self, prompt: Prompt, pin: int) -> int:
+        item = item_across(prompt, pin)
+        if item.stop <= self.ceiling:
+            return item.stop
+        # A shorter pin would make a prompt evict that fits the cache.
+        return item.start if pin <= self.ceiling and _length(prompt) > self.policy.cache else pin
 
     def _item_bound(self, prompt: Prompt) -> Bound | None:
         if (longest := max(map(len, item_ranges(prompt)), default=0)) <= self.policy.window:

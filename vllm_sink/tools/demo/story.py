@@ -1,8 +1,4 @@
-"""Watch a real server stream text through its window, in constant memory.
-
-Starts `vllm serve --kv-policy sink` on a small chat model, on a GPU or else in CPU mode, has it continue a
-story for several windows, and shows the server's own metrics as it writes.
-"""
+"""The text demo: a story that runs for several windows."""
 
 import argparse
 import json
@@ -16,9 +12,9 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from vllm_sink.tools import arguments
+from vllm_sink.tools.demo.serving import BLOCK_SIZE, SINK_TOKENS, demo_server
 from vllm_sink.tools.errors import UserError
-from vllm_sink.tools.output import console, note, say, status_console
+from vllm_sink.tools.output import console, say
 from vllm_sink.tools.processes import has_gpu
 
 if TYPE_CHECKING:
@@ -27,7 +23,7 @@ if TYPE_CHECKING:
     from vllm_sink.tools.server import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SINK_TOKENS, WINDOW, BLOCK_SIZE = 16, 112, 16
+WINDOW = 112
 CPU_TOKENS, GPU_TOKENS = 480, 4000
 TOKENS_PER_READING = 8
 BAR_WIDTH = 40
@@ -67,29 +63,12 @@ class Stream:
         return -(-self.tokens_seen // BLOCK_SIZE)
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default=MODEL, help=f"default: {MODEL}")
-    parser.add_argument(
-        "--tokens",
-        type=arguments.positive,
-        metavar="N",
-        help=f"tokens to write (default: {GPU_TOKENS} on a GPU, else {CPU_TOKENS})",
-    )
-    arguments.add_vllm_flags(parser)
-
-
 def run(args: argparse.Namespace) -> None:
     import httpx
 
-    from vllm_sink.tools.server import failure_in, serve
+    from vllm_sink.tools.server import failure_in
 
-    flags = [*arguments.sink_flags(SINK_TOKENS, WINDOW), "--block-size", str(BLOCK_SIZE)]
-    # One stream needs few CUDA graphs, which shortens start-up.
-    flags += ["--max-num-seqs", "1", *args.vllm_flags]
-    say(" ".join(["$ vllm serve", args.model, *flags]))
-    note(f"Starting {'on the GPU' if has_gpu() else 'in CPU mode'}. The first run downloads the model.")
-    with status_console.status("Waiting for the server") as waiting, serve(args.model, *flags) as server:
-        waiting.stop()
+    with demo_server(args.model or MODEL, WINDOW, *args.vllm_flags) as server:
         try:
             stream = _show(server, args.tokens or (GPU_TOKENS if has_gpu() else CPU_TOKENS))
         except httpx.HTTPError as error:

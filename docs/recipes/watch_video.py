@@ -1,0 +1,1 @@
+../../vllm_sink/tools/watch_video.py
