@@ -119,8 +119,8 @@ class Engine(Remote):
     `setup()` runs in the child before the `LLM` is built, and `call` passes that `LLM` first.
     """
 
-    def __init__(self, model, policy=None, *, env=None, setup=None, **llm_kwargs):
-        super().__init__({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})})
+    def __init__(self, model, policy=None, *, env=None, setup=None, on_gpu=False, **llm_kwargs):
+        super().__init__({"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **(env or {})}, on_gpu)
         if policy is not None:
             llm_kwargs["additional_config"] = {"kv_policy": {"name": "sink", **policy}}
         try:
