@@ -7,7 +7,7 @@ import pytest
 from null_device.comparison import compare_decode_steps, scores_keys
 from null_device.rehearsal import rehearse_policy, rehearse_stock
 from null_device.setups import SETUPS
-from null_device.workload import CASES, COMPARED_CASES
+from null_device.workload import COMPARED_CASES, cases
 
 MIB = 2**20
 # vLLM's many small buffers, which do not grow with the stream limit.
@@ -80,10 +80,10 @@ class Checks:
                 added = [launch for launch in call.launches if family(launch) not in stock_kernels]
                 assert len(added) <= 2
 
-    def test_nothing_compiles_after_start_up(self, stock, policy):
+    def test_nothing_compiles_after_start_up(self, name, stock, policy):
         """But for kernels that stock vLLM compiles late too and that are not attention, such as experts'."""
         excused = {kernel for _, kernel in stock.trace.events("compile") if not is_attention(kernel)}
-        assert list(policy.trace.cases) == list(CASES)
+        assert list(policy.trace.cases) == list(cases(SETUPS[name].media))
         assert [event for event in policy.trace.events("compile") if event[1] not in excused] == []
 
     def test_the_host_waits_for_nothing_but_the_tokens_of_each_step(self, policy):

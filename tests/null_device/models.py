@@ -63,7 +63,7 @@ MODELS = {
         hidden_size_per_layer_input=0,
     ),
 }
-# With YaRN, vLLM keeps three M-RoPE positions for every possible token, in pinned host memory.
+# Stock vLLM keeps three M-RoPE positions for every possible token, in pinned host memory.
 YARN_MROPE = {
     "rope_type": "yarn",
     "rope_theta": 1e7,
@@ -78,4 +78,14 @@ MODELS["qwen3.5-yarn"] = {
     "model_type": "qwen3_5",
     "text_config": MODELS["qwen3.5"] | {"rope_parameters": YARN_MROPE},
     "vision_config": {"depth": 1, "out_hidden_size": 1024},
+}
+MODELS["gemma3-vision"] = {
+    "architectures": ["Gemma3ForConditionalGeneration"],
+    "model_type": "gemma3",
+    "dtype": "bfloat16",
+    "text_config": _config(
+        "Gemma3ForCausalLM", "gemma3_text", 32, 16, 128, layer_types=LOCAL_THEN_GLOBAL, sliding_window=1024
+    ),
+    "vision_config": {"num_hidden_layers": 1, "image_size": 64, "patch_size": 8},
+    "mm_tokens_per_image": 16,
 }

@@ -23,7 +23,6 @@ MAX_RESIDENT_BYTES = 6 * 2**30
 
 COMMON_FLAGS = (
     "--load-format=dummy",
-    "--skip-tokenizer-init",
     # The null device cannot load FlashInfer's kernels.
     "--no-enable-flashinfer-autotune",
     "--gdn-prefill-backend=triton",
@@ -69,6 +68,8 @@ def run_module(module, gpu_name):
 def _rehearse(name, setup, flags, machine_code):
     folder = CACHE / "rehearsals" / name
     _write_models(folder)
+    if setup.media:
+        _add_processor(folder / setup.model, setup.media)
     log_path, trace_path = folder / "log", folder / "trace"
     command = [
         sys.executable,
@@ -80,6 +81,7 @@ def _rehearse(name, setup, flags, machine_code):
         f"--trace={trace_path}",
     ]
     command += ["--machine-code"] * machine_code
+    command += [f"--media={setup.media}" if setup.media else "--skip-tokenizer-init"]
     command += [f"--model={setup.model}", *COMMON_FLAGS, *setup.flags, *flags]
     environment = _environment(setup.gpu, machine_code)
     with log_path.open("w") as log:
@@ -106,6 +108,14 @@ def _write_models(folder):
     for name, config in MODELS.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(config))
+
+
+def _add_processor(folder, family):
+    from support.media_models import FAMILIES, save_processor
+
+    save_processor(family, folder)
+    token_ids = {key: value for key, value in FAMILIES[family].config.items() if "_token_" in key}
+    (folder / "config.json").write_text(json.dumps(MODELS[folder.name] | token_ids))
 
 
 def _environment(gpu_name, machine_code):

@@ -15,6 +15,8 @@ class Setup:
     flags: tuple[str, ...] = ()
     stock_flags: tuple[str, ...] = ()
     """What stock vLLM needs besides, in order to run its fastest kernel of that backend."""
+    media: str | None = None
+    """For a model that is shown images, the family in `support/media_models.py` whose processor it has."""
 
 
 def speculation(method, draft=None):
@@ -30,7 +32,7 @@ SETUPS = {
     "a100-eagle": Setup("a100", "llama-8b", FLASH, speculation("eagle", "llama-8b-eagle")),
     "l4-qwen3.5": Setup("l4", "qwen3.5", FLASH),
     "h100-llama": Setup("h100", "llama-1b", FLASH),
-    "h100-qwen3.5": Setup("h100", "qwen3.5-yarn", FLASH, ("--language-model-only",)),
+    "h100-qwen3.5": Setup("h100", "qwen3.5-yarn", FLASH, media="qwen3.5"),
     "h100-gpt-oss": Setup("h100", "gpt-oss", FLASH),
     "h100-draft": Setup("h100", "qwen3", FLASH, speculation("draft_model", "qwen3-draft")),
     "h100-suffix": Setup("h100", "llama-1b", FLASH, speculation("suffix")),

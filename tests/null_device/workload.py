@@ -25,10 +25,13 @@ class Case:
     conversation: int = 0
     """Prompts of one conversation begin alike, so they hit the prefix cache."""
     penalty: float = 0.0
+    images: int = 0
+    """Each prompt is followed by this many, one after every few words."""
 
     def for_stock(self):
         """Without the policy, a stream can only fill the context."""
-        return replace(self, lengths=[min(length, NEARLY_FULL) for length in self.lengths], pin=None)
+        lengths = [min(length, CACHE // 4 if self.images else NEARLY_FULL) for length in self.lengths]
+        return replace(self, lengths=lengths, pin=None, images=min(self.images, 60))
 
 
 # 1 and 4 requests decode in a graph; 24 and 88 do not.
@@ -60,6 +63,16 @@ CASES = {
     "a long shared pin": Case([LONG_PIN + 2 * CACHE + 50] * 16, pin=LONG_PIN),
     "a cold million tokens with a penalty": Case([MILLION], conversation=5, penalty=0.5),
 }
+MEDIA_CASES = {
+    "one image": Case([20], conversation=6, images=1),
+    "a cold stream of images": Case([20], conversation=7, images=900),
+    "its next image": Case([20], conversation=7, images=901),
+    "images in a batch of 4": Case([20, 300, 3 * CACHE, MILLION // 10], conversation=8, images=3),
+}
+
+
+def cases(has_media):
+    return CASES | MEDIA_CASES if has_media else CASES
 
 
 def prompt(case, length):

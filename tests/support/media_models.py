@@ -268,10 +268,15 @@ def media_model(name, widen=None, **text_config):
             },
             path,
         )
+    save_processor(name, folder)
+    return folder
+
+
+def save_processor(name, folder):
+    family = FAMILIES[name]
     processor = family.processor(_tokenizer(family))
     processor.chat_template = _template(family.marks)
     processor.save_pretrained(folder)
-    return folder
 
 
 def image(seed, height=128, width=160):
