@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from media.streams import Stream, generate
 from support.engine import Engine, sampling_params
+from support.media_models import media_model
 from support.tiny import random_tokens, tiny_model
 
 from vllm_sink.cpu.step_kernels import KERNELS
@@ -11,13 +13,12 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3,
 
 
 def _compare_launches(llm):
-    """The names of the kernels that were launched. Raises if a launch leaves other values in memory."""
-    from vllm.sampling_params import StructuredOutputsParams
-
+    """From now on, a launch raises if it leaves other values in memory than the interpreter does."""
     from vllm_sink.cpu.numpy_triton import NumpyKernel
 
     tables = llm.llm_engine.model_executor.driver_worker.model_runner.block_tables
     launch, names = NumpyKernel._launch, set()
+    llm.launched = names
 
     def launch_both(self, grid, *args, **kwargs):
         # The kernels reach the block tables by their addresses.
@@ -32,6 +33,11 @@ def _compare_launches(llm):
         torch.testing.assert_close(tensors, expected, rtol=1e-6, atol=0, equal_nan=True, msg=name)
 
     NumpyKernel._launch = launch_both
+
+
+def _sample_in_every_way(llm):
+    from vllm.sampling_params import StructuredOutputsParams
+
     options = [
         {"prompt_logprobs": 0},
         {"temperature": 0.7, "seed": 2**40 + 1, "min_p": 0.1},
@@ -41,17 +47,31 @@ def _compare_launches(llm):
     prompts = [{"prompt_token_ids": random_tokens(7, seed) * (1 + 4 * seed)} for seed in range(len(options))]
     params = [sampling_params(max_tokens=6, detokenize=True, **overrides) for overrides in options]
     llm.generate(prompts, params, use_tqdm=False)
-    return names
+
+
+def _launched_by(engine, serve):
+    with engine:
+        engine.call(_compare_launches)
+        serve(engine)
+        return engine.call(lambda llm: llm.launched)
 
 
 @pytest.fixture(scope="module")
 def launched():
     small = {"max_num_batched_tokens": 48, "max_model_len": 256}
     policy = {"sink_tokens": 4, "window": 32, "stream_limit": 256}
-    with Engine(tiny_model(), policy, speculative_config=NGRAM, **small) as engine:
-        names = engine.call(_compare_launches)
-    with Engine(tiny_model("mistral", sliding_window=32), **small) as engine:
-        return names | engine.call(_compare_launches)
+
+    def sample(engine):
+        engine.call(_sample_in_every_way)
+
+    def watch(engine):
+        generate(engine, Stream.of("qwen3-vl", 3), max_tokens=2)
+
+    return (
+        _launched_by(Engine(tiny_model(), policy, speculative_config=NGRAM, **small), sample)
+        | _launched_by(Engine(tiny_model("mistral", sliding_window=32), **small), sample)
+        | _launched_by(Engine(media_model("qwen3-vl"), policy, **small), watch)
+    )
 
 
 def test_every_kernel_matches_the_interpreter(launched):

@@ -18,6 +18,12 @@ ENGINE_OPTIONS = {
     "phi4-mini": {"max_model_len": TRAINED},
     # Stock vLLM gives this model's local layers one token more than Hugging Face does.
     "cohere2": {"hf_overrides": {"sliding_window": 11}},
+    # These are saved without a processor; tests/media shows them images.
+    **{
+        name: {"language_model_only": True}
+        for name, (_, config) in SERVED.items()
+        if "vision_config" in config
+    },
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from families import QWEN3_5, QWEN_VISION, SERVED, save_model, with_vision
-from support.engine import Engine, EngineError, Remote, sampling_params
+from support.engine import Engine
 from support.exactness import assert_exact
 from support.tiny import random_tokens
 
@@ -18,7 +18,7 @@ def hybrid_model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hybrid(hybrid_model):
-    with Engine(hybrid_model, POLICY) as engine:
+    with Engine(hybrid_model, POLICY, language_model_only=True) as engine:
         yield engine
 
 
@@ -27,25 +27,6 @@ def test_a_hybrid_resumes_from_cached_blocks_and_recurrent_state(hybrid, hybrid_
     (second,) = hybrid.generate([first.token_ids + random_tokens(40, seed=1)], max_tokens=2)
     assert second.num_cached_tokens >= 192
     assert_exact(hybrid_model, second, SINKS, WINDOW)
-
-
-def send_an_image(llm):
-    from PIL import Image
-
-    prompt = {"prompt_token_ids": [5, 6], "multi_modal_data": {"image": Image.new("RGB", (64, 64))}}
-    llm.generate(prompt, sampling_params())
-
-
-def test_an_mrope_model_rejects_images(hybrid):
-    assert "on text only" in hybrid.log
-    with pytest.raises(EngineError, match="not available for text-only models"):
-        hybrid.call(send_an_image)
-
-
-def test_an_mrope_model_reserves_no_table_of_positions(hybrid):
-    assert hybrid.call(lambda llm: llm.collective_rpc(lambda w: w.model_runner.model_state.rope_state)) == [
-        None
-    ]
 
 
 def project_both_ways(worker):
@@ -66,7 +47,7 @@ def project_both_ways(worker):
 
 @pytest.mark.slow
 def test_qwens_fused_kernel_gets_the_exact_table(hybrid_model):
-    with Engine(hybrid_model, POLICY, dtype="float16") as engine:
+    with Engine(hybrid_model, POLICY, dtype="float16", language_model_only=True) as engine:
         ((plain, fused),) = engine.call(lambda llm: llm.collective_rpc(project_both_ways))
     torch.testing.assert_close(fused, plain, atol=5e-3, rtol=2e-3)
 
@@ -94,6 +75,7 @@ def test_a_hybrid_starts_with_its_own_draft_layer(tmp_path):
     """CPU mode cannot run it, but start-up learns the draft's rotation and converts its layer."""
     settings = with_vision({**QWEN3_5, "mtp_num_hidden_layers": 1}, **QWEN_VISION)
     options = {"load_format": "dummy", "speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    options["language_model_only"] = True
     with Engine(save_model(tmp_path, "qwen3_5", settings), POLICY, **options) as engine:
         assert engine.call(lambda llm: llm.collective_rpc(rotated_pairs_by_layer)) == [[4, 4]]
 
@@ -113,18 +95,3 @@ def test_each_rank_learns_its_own_layers(family, parallelism, tmp_path):
     with Engine(model, POLICY, **{parallelism: 2}) as engine:
         (result,) = engine.generate([random_tokens(200)], prompt_logprobs=0, max_tokens=2)
     assert_exact(model, result, SINKS, WINDOW)
-
-
-def is_prefix_lm(model, policy):
-    from vllm import EngineArgs
-
-    arguments = EngineArgs(str(model), additional_config={"kv_policy": policy})
-    return arguments.create_model_config().is_mm_prefix_lm
-
-
-def test_gemma3_without_images_needs_no_backend_that_attends_ahead(tmp_path):
-    """On a GPU, FlashAttention 2 and 3 refuse such models."""
-    model = save_model(tmp_path, *SERVED["gemma3-vision"])
-    with Remote() as child:
-        assert child.call(is_prefix_lm, model, {"name": "full"})
-        assert not child.call(is_prefix_lm, model, {"name": "sink", **POLICY})

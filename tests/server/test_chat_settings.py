@@ -4,9 +4,7 @@ import sys
 
 import pytest
 from support import server as server_module
-from support.engine import Engine, EngineError, sampling_params
 from support.server import serve
-from support.tiny import DEFAULTS, byte_tokenizer
 
 from server.chatting import (
     CACHE,
@@ -81,46 +79,3 @@ def test_a_trained_model_obeys_a_300_token_system_prompt_after_ten_windows():
     assert usage["kv_pinned_tokens"] > 300 and usage["kv_evicted_tokens"] > 10 * window
     assert "7431" in pinned.json()["choices"][0]["message"]["content"]
     assert "7431" not in unpinned.json()["choices"][0]["message"]["content"]
-
-
-def save_vision_model(folder):
-    import transformers
-
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<unused319>"]})
-    shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(image_size=28, patch_size=14, **shape),
-        text_config=transformers.MistralConfig(sliding_window=None, **DEFAULTS),
-        image_token_index=319,
-        architectures=["LlavaForConditionalGeneration"],
-    )
-    config.save_pretrained(folder)
-    images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
-    options = {
-        "patch_size": 14,
-        "vision_feature_select_strategy": "default",
-        "num_additional_image_tokens": 1,
-    }
-    transformers.LlavaProcessor(images, tokenizer, image_token="<unused319>", **options).save_pretrained(
-        folder
-    )
-
-
-@pytest.mark.slow
-def test_a_prompt_with_an_image_is_served_only_while_it_fits_the_cache(tmp_path):
-    def describe(llm, length):
-        from PIL import Image
-
-        prompt = {
-            "prompt": "<unused319>" + "x" * length,
-            "multi_modal_data": {"image": Image.new("RGB", (28, 28))},
-        }
-        return len(llm.generate(prompt, sampling_params(), use_tqdm=False)[0].outputs[0].token_ids)
-
-    save_vision_model(tmp_path)
-    with Engine(tmp_path, {"window": WINDOW}, load_format="dummy") as engine:
-        with pytest.raises(EngineError, match="images, audio or video must fit the cache"):
-            engine.call(describe, CACHE)
-        # The engine never saw the image, so it must be sent again.
-        assert engine.call(describe, 10) == 1

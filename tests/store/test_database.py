@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sql
 from fastapi import HTTPException
+from media.watching import picture_url
 from server.chatting import user
 
 from store.postgres import PASSWORD, running_postgres
@@ -18,6 +19,7 @@ from vllm_sink.server.store import schema
 from vllm_sink.server.store.chats import Chats, Turn
 from vllm_sink.server.store.database import Database
 from vllm_sink.server.store.items import new_id
+from vllm_sink.server.store.media import restore_media
 from vllm_sink.server.store.stored_chat import Carry, StoredChat
 
 KEY = "key"
@@ -55,9 +57,15 @@ def said(place):
     return [item["content"] for item in place.transcript.read(0, place.transcript.length)]
 
 
-def count_rows(chats):
+def images_of(place):
+    items = place.transcript.read(0, place.transcript.length)
+    whole = [restore_media(item, place.transcript.read_media)["content"] for item in items]
+    return [part["image_url"] for parts in whole for part in parts if "image_url" in part]
+
+
+def count_rows(chats, *tables):
     with chats.database.transaction() as connection:
-        tables = (schema.chats, schema.branches, schema.items, schema.responses)
+        tables = tables or (schema.chats, schema.branches, schema.items, schema.responses)
         return [connection.scalar(sql.select(sql.func.count()).select_from(table)) for table in tables]
 
 
@@ -80,6 +88,18 @@ def test_items_added_at_once_all_arrive_and_can_be_deleted(chats):
     assert sorted(said(chats.conversation(KEY, place.id))) == sorted(f"{n}\0" for n in range(1, 24, 2))
     with pytest.raises(HTTPException, match="409"):
         add(chats, place, "late")
+
+
+def test_an_image_is_kept_once_for_all_forks_and_goes_with_its_chat(chats):
+    shown = [{"type": "input_image", "image_url": picture_url(0)}]
+    root = add(chats, chats.new_chat(), "root")
+    with ThreadPoolExecutor(4) as threads:
+        forks = list(threads.map(lambda _: add(chats, root, shown), range(4)))
+    assert [images_of(fork) for fork in forks] == [[picture_url(0)]] * 4
+    assert count_rows(chats, schema.media) == [1]
+    for response in forks:
+        chats.delete_response(response)
+    assert count_rows(chats, schema.media, schema.media_uses) == [0, 0]
 
 
 def test_a_chat_expires_as_a_whole_a_while_after_its_last_change(chats, monkeypatch):
@@ -148,11 +168,19 @@ def test_the_store_of_the_first_release_can_be_read(tmp_path):
     assert conversation.row.metadata == {"topic": "pumps"} and said(conversation)[:2] == ["First.", "Second."]
 
 
+def test_the_store_of_version_2_can_be_read_with_its_media(tmp_path):
+    """A server wrote this file too. Never write it anew."""
+    path = shutil.copy(Path(__file__).with_name("version-2.db"), tmp_path)
+    chats = Chats(Database(f"sqlite:///{path}"), days=1)
+    ((name,),) = query(path, "SELECT id FROM kv_responses ORDER BY rowid DESC LIMIT 1")
+    assert images_of(chats.response("unused", name)) == [picture_url(seed, 32, 32) for seed in (0, 1, 0)]
+
+
 def test_tables_of_another_version_are_refused(tmp_path):
     Database(url := f"sqlite:///{tmp_path}/chats.db")
     assert (tmp_path / "chats.db").stat().st_mode & 0o077 == 0
-    query(tmp_path / "chats.db", "UPDATE kv_version SET version = 2")
-    with pytest.raises(PolicyError, match="version 2"):
+    query(tmp_path / "chats.db", "UPDATE kv_version SET version = 3")
+    with pytest.raises(PolicyError, match="version 3"):
         Database(url)
 
 

@@ -56,8 +56,8 @@ def run(args: argparse.Namespace) -> None:
         except openai.APIError as error:
             raise UserError(f"The server failed: {failure_in(server.log())}") from error
     say(
-        f"\n{num_frames:,} frames and their answers, {num_tokens:,} tokens, went through a cache of {SINK_TOKENS} "
-        f"+ {window}. The stream held at most {most_blocks} blocks; full attention would hold "
+        f"\n{num_frames:,} frames and their answers, {num_tokens:,} tokens, went through a cache of "
+        f"{SINK_TOKENS} + {window}. The stream held at most {most_blocks} blocks; full attention would hold "
         f"{-(-num_tokens // BLOCK_SIZE)}.\nEvicted frames are forgotten: the model sees only the latest."
     )
 

@@ -60,11 +60,8 @@ class ExactCosSin(torch.nn.Module):
 
     def forward(self, positions: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """`[tokens, channels]` for `[tokens]` or `[axes, tokens]` positions."""
-        by_channel = positions[:, None] if positions.ndim == 1 else positions[0, :, None]
-        if positions.ndim == 2 and self.axes is not None:
-            # Pointwise, so that it fuses as an index would not.
-            for axis in range(1, len(positions)):
-                by_channel = torch.where(self.axes == axis, positions[axis, :, None], by_channel)
+        by_axis = positions[:, None] if positions.ndim == 1 else positions.T
+        by_channel = by_axis[:, :1] if positions.ndim == 1 or self.axes is None else by_axis[:, self.axes]
         cos, sin = cos_sin(by_channel, self.turns)
         if self.magnitude != 1:
             cos, sin = cos * self.magnitude, sin * self.magnitude
