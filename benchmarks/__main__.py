@@ -18,11 +18,12 @@ from vllm_sink.tools.output import note
 
 # Just below the default stream limit.
 CHAT_TOKENS = 10**6
-# Each group of rows, with its size: tokens, streams or requests.
+# Each group of rows, with its size: tokens, turns, streams or requests.
 SIZES = {
     "turn": CHAT_TOKENS,
     "recall": CHAT_TOKENS,
     "stored": CHAT_TOKENS,
+    "screenshots": 2000,
     "horizon": CHAT_TOKENS,
     "huge": 2**24,
     "limit": 256,
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
 
 def measure(args: argparse.Namespace, groups: list[str]) -> tuple[dict[str, Any], list[Row]]:
     # These import vLLM, which must find CPU mode set.
-    from benchmarks import output_cost, routes, scheduling, stored_chats
+    from benchmarks import output_cost, routes, scheduling, screenshots, stored_chats
     from benchmarks.long_requests import LongRequests
 
     rows: list[Row] = []
@@ -63,6 +64,7 @@ def measure(args: argparse.Namespace, groups: list[str]) -> tuple[dict[str, Any]
             "turn": requests.warm_turn,
             "recall": requests.recall,
             "stored": partial(stored_chats.stored_turn, model),
+            "screenshots": screenshots.screenshot_turns,
             "horizon": requests.computed_tokens,
             "huge": requests.huge_request,
             "limit": requests.limit_memory,
