@@ -1,1 +1,1 @@
-../../vllm_sink/tools/watch_video.py
+../../vllm_sink/tools/demo/watch_video.py

@@ -86,7 +86,7 @@ def test_m_rope_is_exact_when_compiled(model):
     stream, options = Stream.of("qwen3-vl", 5), {"compilation_config": {"mode": 3}}
     with Engine(model, POLICY, env={"VLLM_CPU_CI_ENV": "1"}, **options) as engine:
         (result,) = generate(engine, stream, prompt_logprobs=0, max_tokens=3)
-        assert "torch.compile took" in engine.log
+        assert engine.call(lambda llm: llm.apply_model(lambda m: m.language_model.model.compiled)) == [True]
     assert error(model, stream, result, SINKS, WINDOW) < TOLERANCE
 
 

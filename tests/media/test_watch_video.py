@@ -12,7 +12,7 @@ import pytest
 from media.watching import WINDOW, counting, serve_watcher
 from vllm_sink.tools.demo import video as demo
 from vllm_sink.tools.demo.serving import BLOCK_SIZE, SINK_TOKENS
-from vllm_sink.tools.watch_video import frames_of, watch
+from vllm_sink.tools.demo.watch_video import frames_of, watch
 
 RECIPE = Path(__file__).parents[2] / "docs" / "recipes" / "watch_video.py"
 # As OpenCV orders the channels.

@@ -26,7 +26,7 @@ POLL_SECONDS = 0.1
 def run(args: argparse.Namespace) -> None:
     import openai
 
-    from vllm_sink.tools import watch_video
+    from vllm_sink.tools.demo import watch_video
     from vllm_sink.tools.server import failure_in
 
     frames = watch_video.frames_of(args.video, SECONDS_APART)
