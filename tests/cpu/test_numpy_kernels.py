@@ -70,7 +70,9 @@ def launched():
     return (
         _launched_by(Engine(tiny_model(), policy, speculative_config=NGRAM, **small), sample)
         | _launched_by(Engine(tiny_model("mistral", sliding_window=32), **small), sample)
-        | _launched_by(Engine(media_model("qwen3-vl"), policy, max_num_batched_tokens=48), watch)
+        | _launched_by(
+            Engine(media_model("qwen3-vl"), {**policy, "window": 51}, max_num_batched_tokens=48), watch
+        )
     )
 
 

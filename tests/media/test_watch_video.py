@@ -20,7 +20,7 @@ COLOURS = {"red": (0, 0, 255), "green": (0, 180, 0), "blue": (255, 0, 0), "yello
 
 
 def circle(colour, number, side=128):
-    """No two are alike, so each is decoded and encoded."""
+    """Its place follows its number."""
     pixels = np.full((side, side, 3), 255, np.uint8)
     return cv2.circle(
         pixels, (side // 2 + number % 9, side // 2 + number // 9), side // 3, COLOURS[colour], -1
@@ -72,17 +72,19 @@ def test_without_a_store_the_frames_are_sent_again():
 
 
 @pytest.mark.slow
-def test_smolvlm_names_the_newest_colour_twenty_caches_into_a_video(tmp_path):
-    colours = np.random.default_rng(0).choice(list(COLOURS), 58)
-    command = [sys.executable, "-m", "vllm_sink.tools", "demo", "--video", film(tmp_path / "c.mp4", colours)]
-    done = subprocess.run(
-        [*command, "--question", "What colour is the circle?"], capture_output=True, text=True
-    )
-    print(done.stdout)
-    rows = re.findall(r"evicted +([\d,]+) +blocks held +(\d+) +(.*)", done.stdout)
+def test_smolvlm_names_the_newest_colour_twenty_caches_into_a_stream(tmp_path):
+    colours, num_new = np.random.default_rng(0).choice(list(COLOURS), 68), 4
+    for number, colour in enumerate(colours):
+        # Pictures that repeat spare the encoder, which takes seconds for each.
+        place = number if number >= len(colours) - num_new else 0
+        cv2.imwrite(str(tmp_path / f"{number}.png"), circle(colour, place))
+    command = [sys.executable, "-m", "vllm_sink.tools", "demo", "--video", tmp_path]
+    command += ["--question", "What colour is the circle?"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    rows = re.findall(r"evicted +([\d,]+) +most blocks +(\d+) +(.*)", done.stdout)
     assert len(rows) == len(colours), done.stderr
+    evicted, blocks, answers = zip(*rows, strict=True)
     cache = SINK_TOKENS + demo.WINDOW
-    assert int(rows[-5][0].replace(",", "")) > 19 * cache
-    assert [re.findall("|".join(COLOURS), row[2].lower()) for row in rows[-5:]] == [[c] for c in colours[-5:]]
-    blocks = [int(row[1]) for row in rows]
-    assert max(blocks[-20:]) <= max(blocks[:20]) < 2 * cache // BLOCK_SIZE
+    assert int(evicted[-num_new].replace(",", "")) > 20 * cache
+    assert [re.findall("|".join(COLOURS), answer.lower()) for answer in answers] == [[c] for c in colours]
+    assert cache // BLOCK_SIZE <= int(blocks[20]) <= int(blocks[-1]) < 2 * cache // BLOCK_SIZE

@@ -66,17 +66,16 @@ def _show(server: "Server", answers: Iterator[Any], window: int) -> tuple[int, i
     num_frames = num_tokens = most_blocks = 0
     with ThreadPoolExecutor(1) as asker:
         while True:
-            # A stream holds blocks only while it is being answered.
-            asking, blocks = asker.submit(next, answers, None), 0
+            # A stream holds blocks only while it is being answered, and a poll can miss that.
+            asking = asker.submit(next, answers, None)
             while not wait([asking], POLL_SECONDS).done:
                 metrics = server.metrics()
-                blocks = max(
-                    blocks, int(metrics["vllm_sink_pinned_blocks"] + metrics["vllm_sink_window_blocks"])
-                )
+                blocks = metrics["vllm_sink_pinned_blocks"] + metrics["vllm_sink_window_blocks"]
+                most_blocks = max(most_blocks, int(blocks))
             if (answer := asking.result()) is None:
                 return num_frames, num_tokens, most_blocks
             name, response = answer
             usage, words = response.usage, " ".join(response.output_text.split())
-            num_frames, most_blocks = num_frames + 1, max(most_blocks, blocks)
+            num_frames += 1
             num_tokens = usage.kv_evicted_tokens + min(usage.total_tokens, usage.kv_pinned_tokens + window)
-            say(f"{name:>8}   evicted {usage.kv_evicted_tokens:>6,}   blocks held {blocks:>2}   {words}")
+            say(f"{name:>8}   evicted {usage.kv_evicted_tokens:>6,}   most blocks {most_blocks:>2}   {words}")
