@@ -1,16 +1,23 @@
 """Media beside the engine's other features."""
 
+import base64
+import io
+
 import pytest
+import soundfile
 import torch
 from models.families import with_heads_of_32
-from support.engine import Engine, EngineError, to_result
+from server.chatting import assistant, result_of, user
+from support.engine import Engine, EngineError, sampling_params, to_result
 from support.exactness import TOLERANCE
 from support.inside import impl_names, scheduler_of
-from support.media_models import image, media_model
+from support.media_models import FAMILIES, SAMPLING_RATE, image, media_model, sound
 from support.media_oracle import media_logprobs, processed
 from support.oracle import load_model
+from support.server import serve
 
 from media.streams import Stream, error, generate
+from media.watching import chat
 
 pytestmark = pytest.mark.slow
 
@@ -69,9 +76,7 @@ def test_text_and_media_share_batches_under_speculation_and_preemption(crowded, 
 
 
 def test_an_offline_chat_takes_pil_images(crowded, model):
-    def chat(llm):
-        from support.engine import sampling_params
-
+    def ask(llm):
         turns = [[{"type": "image_pil", "image_pil": image(seed)}] for seed in range(5)]
         said = [(("user", turn), ("assistant", "Ok")) for turn in turns]
         messages = [{"role": role, "content": content} for pair in said for role, content in pair][:-1]
@@ -79,7 +84,7 @@ def test_an_offline_chat_takes_pil_images(crowded, model):
 
     turn = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|><|im_end|>\n<|im_start|>assistant\n"
     stream = Stream("Ok<|im_end|>\n".join([turn] * 5), {"image": list(map(image, range(5)))})
-    assert error(model, stream, crowded.call(chat), SINKS, WINDOW) < TOLERANCE
+    assert error(model, stream, crowded.call(ask), SINKS, WINDOW) < TOLERANCE
 
 
 def test_m_rope_is_exact_when_compiled(model):
@@ -106,3 +111,23 @@ def test_with_one_layer_the_oracle_is_transformers_on_the_pin_and_the_window_alo
         expected = load_model(model)(**kept).logits[0, -1].log_softmax(-1)
     window = kept["input_ids"].shape[1] - SINKS
     torch.testing.assert_close(media_logprobs(model, whole, SINKS, window)[-1], expected, atol=1e-4, rtol=0)
+
+
+def test_a_chat_hears_clip_after_clip():
+    def clip(seed):
+        file = io.BytesIO()
+        soundfile.write(file, sound(seed), SAMPLING_RATE, "FLOAT", format="WAV")
+        audio = {"data": base64.b64encode(file.getvalue()).decode(), "format": "wav"}
+        return user([{"type": "input_audio", "input_audio": audio}])
+
+    model, mark = (
+        media_model("qwen2-audio", max_position_embeddings=96),
+        FAMILIES["qwen2-audio"].marks["audio"],
+    )
+    messages = [message for seed in range(5) for message in (clip(seed), assistant("Ok"))][:-1]
+    with serve(model, "--kv-policy", "sink", "--kv-window", WINDOW) as server:
+        body = chat(server, messages)
+    turn = f"<|im_start|>user\n{mark}<|im_end|>\n<|im_start|>assistant\n"
+    stream = Stream("Ok<|im_end|>\n".join([turn] * 5), {"audio": list(map(sound, range(5)))})
+    assert body["usage"]["kv_evicted_tokens"] > 2 * WINDOW
+    assert error(model, stream, result_of(body), body["usage"]["kv_pinned_tokens"], WINDOW) < TOLERANCE
