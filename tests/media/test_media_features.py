@@ -125,7 +125,9 @@ def test_a_chat_hears_clip_after_clip():
         FAMILIES["qwen2-audio"].marks["audio"],
     )
     messages = [message for seed in range(5) for message in (clip(seed), assistant("Ok"))][:-1]
-    with serve(model, "--kv-policy", "sink", "--kv-window", WINDOW) as server:
+    with serve(
+        model, "--kv-policy", "sink", "--kv-window", WINDOW, "--enable-prompt-tokens-details"
+    ) as server:
         body = chat(server, messages)
     turn = f"<|im_start|>user\n{mark}<|im_end|>\n<|im_start|>assistant\n"
     stream = Stream("Ok<|im_end|>\n".join([turn] * 5), {"audio": list(map(sound, range(5)))})

@@ -76,6 +76,11 @@ QWEN3_5 = {
     **rope(partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True),
 }
 
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 16}
+
+# As in the published configs. vLLM reads them, and Transformers has no defaults for them.
+LFM2_SIZES = {"conv_dim": 64, "block_dim": 64, "block_ff_dim": 64}
+
 # Name: (Hugging Face model type, config).
 SERVED = {
     "llama2": ("llama", {**SHAPE, **rope()}),
@@ -142,6 +147,43 @@ SERVED = {
             {**GQA, **rope(mrope_section=[2, 3, 3])}, depth=1, embed_dim=32, hidden_size=64, num_heads=2
         ),
     ),
+    "nemotron-h": (
+        "nemotron_h",
+        {
+            **{key: value for key, value in GQA.items() if key != "num_hidden_layers"},
+            "hybrid_override_pattern": "M*-M*",
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 16,
+            "ssm_state_size": 8,
+            "n_groups": 2,
+            "chunk_size": 16,
+        },
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        {
+            **GQA,
+            **MAMBA,
+            **LOCAL_EXPERTS,
+            "mamba_n_groups": 1,
+            "shared_intermediate_size": 32,
+            "layer_types": ["mamba", "attention"],
+            "position_embedding_type": "nope",
+        },
+    ),
+    "falcon-h1": ("falcon_h1", {**GQA, **MAMBA, **rope(), "mamba_d_ssm": 128}),
+    "lfm2": ("lfm2", {**GQA, **rope(), "layer_types": ["conv", "full_attention"], **LFM2_SIZES}),
+    "minimax-m2": ("minimax_m2", {**GQA, **LOCAL_EXPERTS, **rope(), "rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True}),
+    "granite": ("granite", {**GQA, **rope(), "attention_multiplier": 0.2}),
+    "falcon": ("falcon", {**SHAPE, **rope()}),
+    "seed-oss": ("seed_oss", {**GQA, **rope()}),
+    "olmo2": ("olmo2", {**GQA, **rope()}),
+    "nemotron": ("nemotron", {**GQA, **rope(partial_rotary_factor=0.5)}),
+    "ernie4.5": ("ernie4_5", {**GQA, **rope()}),
+    "cohere": ("cohere", {**GQA, **rope(), "logit_scale": 1.0}),
+    "exaone4": ("exaone4", {**MISTRAL, **rope(), "layer_types": ["full_attention"] * 2}),
+    "starcoder2": ("starcoder2", {**GQA, **rope()}),
+    "ministral3": ("ministral3", {**MISTRAL, **rope(**YARN["rope_parameters"], llama_4_scaling_beta=0.1)}),
 }
 
 

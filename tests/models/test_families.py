@@ -12,6 +12,7 @@ SINKS, WINDOW = 5, 43
 LONG_PIN = 30
 POLICY = {"sink_tokens": SINKS, "window": WINDOW, "max_sink_tokens": LONG_PIN}
 QUICK = {"llama3", "qwen3-yarn", "gpt-j", "phi4-mini", "gpt-oss"}
+WITHOUT_GLOBAL_ROPE = ("cohere2", "nemotron-h", "granite4")
 ENGINE_OPTIONS = {
     # LongRoPE models default to their short length.
     "phi3": {"max_model_len": TRAINED},
@@ -46,7 +47,7 @@ def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
     assert_exact(model, short, SINKS, WINDOW)
 
     assert oracle_error(model, long, 0, WINDOW, rope_length=SINKS + WINDOW) > 100 * TOLERANCE
-    if family != "cohere2":  # Its global layers have no RoPE.
+    if family not in WITHOUT_GLOBAL_ROPE:
         assert oracle_error(model, long, SINKS, WINDOW, rerotate=False) > 100 * TOLERANCE
 
 

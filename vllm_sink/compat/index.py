@@ -43,6 +43,7 @@ CPU_WORKER = (
     "cpu.linear",
     "cpu.experts",
     "cpu.delta_net",
+    "cpu.state_space",
     "cpu.lazy_buffers",
     "cpu.triton_attention",
 )

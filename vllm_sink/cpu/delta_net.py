@@ -14,6 +14,8 @@ from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import PolicyError
 
+NO_SPECULATION = "CPU mode cannot speculate on a model with recurrent layers. Use a GPU."
+
 _library = torch.library.Library("_C", "FRAGMENT")
 
 
@@ -37,7 +39,7 @@ def _run_layer(
     layer = context.no_compile_layers[_resolve_layer_name(layer_name)]
     batch = context.attn_metadata[layer.prefix]
     if layer.num_spec:
-        raise PolicyError("CPU mode cannot speculate on a model with recurrent layers. Use a GPU.")
+        raise PolicyError(NO_SPECULATION)
     conv_states, memories = layer.kv_cache[:2]
     if not is_conv_state_dim_first():
         conv_states = conv_states.mT
