@@ -1,9 +1,7 @@
 """Servers that are set otherwise than the shared one."""
 
-import sys
 
 import pytest
-from support import server as server_module
 from support.server import serve
 
 from server.chatting import (
@@ -35,22 +33,17 @@ def test_the_servers_settings_apply_until_a_request_says_otherwise():
         assert usage["kv_pinned_tokens"] > len(SYSTEM)
 
 
-def run_with_patches_installed(argv):
+def install_patches():
     """As if the process held another engine with the policy on."""
-    from vllm.entrypoints.cli.main import main
-
     from vllm_sink.compat import index
     from vllm_sink.compat.install import install
 
     install(index.SERVER)
-    sys.argv = argv
-    main()
 
 
 @pytest.mark.slow
-def test_the_patches_leave_an_engine_without_the_policy_alone(monkeypatch):
-    monkeypatch.setattr(server_module, "_run_vllm", run_with_patches_installed)
-    with serve(model(), "--max-model-len", 300) as server:
+def test_the_patches_leave_an_engine_without_the_policy_alone():
+    with serve(model(), "--max-model-len", 300, setup=install_patches) as server:
         for route in ROUTES:
             for stream in (False, True):
                 response = ask(server, route, history(1), options={"kv_sink_tokens": -1}, stream=stream)
