@@ -10,7 +10,7 @@ BY_CONFIG = {
     "gpt_bigcode": ("GPTBigCodeForCausalLM", SHAPE, "learned or absolute positions"),
     "bloom": ("BloomForCausalLM", SHAPE, "ALiBi"),
     "falcon": ("FalconForCausalLM", {**SHAPE, "alibi": True}, "ALiBi"),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", SHAPE, "latent attention"),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", SHAPE, "sparse attention"),
     "mamba2": ("Mamba2ForCausalLM", {}, "no attention layers"),
     "bert": ("BertModel", SHAPE, "pools its input"),
     "whisper": ("WhisperForConditionalGeneration", {}, "encoder-decoder"),
@@ -86,8 +86,3 @@ def subclass_the_rope():
 )
 def test_model_code_that_uses_positions_its_own_way_is_refused(change_model_code, cause, tmp_path):
     assert_refused(save_model(tmp_path, *SERVED["mistral"]), cause, setup=change_model_code)
-
-
-def test_asking_for_images_on_an_mrope_model_is_refused(tmp_path):
-    model = save_model(tmp_path, *SERVED["qwen3.5"])
-    assert_refused(model, "on text only", limit_mm_per_prompt={"image": 2})

@@ -48,13 +48,15 @@ class StepComparison:
         return added - sum(layer.added_launches for layer in self.layers)
 
 
-# FlashAttention 2, 3 and 4, and vLLM's Triton attention.
+# FlashAttention 2, 3 and 4, vLLM's Triton attention, and its Triton and CUTLASS kernels for latents.
 SCORING_KERNELS = (
     "flash_fwd_kernel",
     "flash_fwd_splitkv_kernel",
     "FlashAttnFwdSm",
     "<local=",
     "kernel_unified_attention",
+    "_fwd_grouped_kernel_stage1",
+    "Sm100FmhaMlaKernel",
 )
 
 

@@ -3,7 +3,7 @@
 import functools
 
 from vllm.config import get_layers_from_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.worker.gpu_worker import Worker
 
 from null_device import device
@@ -19,7 +19,7 @@ def install():
 
 
 def attention_layers(vllm_config):
-    return get_layers_from_vllm_config(vllm_config, Attention).values()
+    return get_layers_from_vllm_config(vllm_config, (Attention, MLAAttention)).values()
 
 
 def _mark_step(execute_model, worker, scheduled):
@@ -31,13 +31,17 @@ def _mark_step(execute_model, worker, scheduled):
 def _watch_layers(checker, initialize, worker, *args):
     """By now the policy has given the layers their final implementations, and no graph is captured yet."""
     for layer in attention_layers(worker.vllm_config):
-        wrap(layer.impl, "forward", functools.partial(_mark_attention, checker))
+        mark = functools.partial(_mark_attention, checker, layer.layer_name)
+        if isinstance(layer, MLAAttention):
+            wrap(layer, "forward_impl", functools.partial(mark, 4))
+        else:
+            wrap(layer.impl, "forward", functools.partial(mark, 5))
     return initialize(worker, *args)
 
 
-def _mark_attention(checker, forward, layer, query, key, value, kv_cache, metadata, *args, **kwargs):
-    checker.note_attention(layer.layer_name, metadata)
-    device.enqueue(f"attention {layer.layer_name}")
-    output = forward(layer, query, key, value, kv_cache, metadata, *args, **kwargs)
+def _mark_attention(checker, layer_name, metadata_index, forward, *args, **kwargs):
+    checker.note_attention(layer_name, args[metadata_index])
+    device.enqueue(f"attention {layer_name}")
+    output = forward(*args, **kwargs)
     device.enqueue("end")
     return output

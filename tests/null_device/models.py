@@ -23,7 +23,16 @@ def _config(architecture, model_type, heads, kv_heads, head_size, **settings):
 
 LOCAL_THEN_GLOBAL = ["sliding_attention", "full_attention"]
 
+LATENT = {"q_lora_rank": 256, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 2}
+DEEPSEEK_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
+
 MODELS = {
+    "deepseek": _config(
+        "DeepseekV3ForCausalLM", "deepseek_v3", 16, 16, 64, rope_parameters=DEEPSEEK_YARN, **LATENT
+    ),
+    "glm-4.7-flash": _config(
+        "Glm4MoeLiteForCausalLM", "glm4_moe_lite", 20, 20, 64, qk_nope_head_dim=192, v_head_dim=256, **LATENT
+    ),
     # vLLM runs Llama through its Transformers backend, and the others through code of its own.
     "llama-1b": _config("LlamaForCausalLM", "llama", 32, 8, 64),
     "llama-8b": _config("LlamaForCausalLM", "llama", 32, 8, 128),

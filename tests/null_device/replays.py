@@ -19,10 +19,15 @@ def layout_of(value, path="metadata"):
             return {}
         return {path: f"{value.dtype}{list(value.shape)} by {value.stride()} at {value.data_ptr():#x}"}
     if hasattr(value, "_asdict") or hasattr(value, "__dataclass_fields__"):
-        fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
+        fields = value._asdict() if hasattr(value, "_asdict") else _attributes(value)
         layouts = [layout_of(field, f"{path}.{name}") for name, field in fields.items()]
         return {key: entry for layout in layouts for key, entry in layout.items()}
     return {path: value}
+
+
+def _attributes(value):
+    """Those that were added to a dataclass too, unless it has slots."""
+    return {name: getattr(value, name) for name in getattr(value, "__dict__", value.__dataclass_fields__)}
 
 
 def differences(captured, replayed):

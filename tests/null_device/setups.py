@@ -33,6 +33,7 @@ SETUPS = {
     "l4-qwen3.5": Setup("l4", "qwen3.5", FLASH),
     "h100-llama": Setup("h100", "llama-1b", FLASH),
     "h100-qwen3.5": Setup("h100", "qwen3.5-yarn", FLASH, media="qwen3.5"),
+    "h100-deepseek": Setup("h100", "deepseek", "FLASH_ATTN_MLA"),
     "h100-gpt-oss": Setup("h100", "gpt-oss", FLASH),
     "h100-draft": Setup("h100", "qwen3", FLASH, speculation("draft_model", "qwen3-draft")),
     "h100-suffix": Setup("h100", "llama-1b", FLASH, speculation("suffix")),
@@ -47,7 +48,14 @@ SETUPS = {
     "h100-float32": Setup("h100", "qwen3", TRITON, ("--dtype", "float32")),
     "b200-float16-fp8": Setup("b200", "qwen3", TRITON, ("--dtype", "float16", *FP8)),
 }
+# Only `python tests/null_device` runs these, to save the suite's time.
+BY_HAND = {
+    "a100-deepseek": Setup("a100", "deepseek", "TRITON_MLA"),
+    "b200-deepseek": Setup("b200", "deepseek", "CUTLASS_MLA"),
+    "h100-glm": Setup("h100", "glm-4.7-flash", "FLASH_ATTN_MLA"),
+}
+SETUPS |= BY_HAND
 
 
 def setups_on(*gpus):
-    return [name for name, setup in SETUPS.items() if setup.gpu in gpus]
+    return [name for name, setup in SETUPS.items() if setup.gpu in gpus and name not in BY_HAND]

@@ -16,6 +16,7 @@ TAU = Fraction("6.28318530717958647692528676655900577")
 # (pin, tokens before this step, tokens in this step): below, across and far beyond the window's edge.
 REQUESTS = ((16, 5, 1), (5, 30, 23), (0, 90, 2), (70, 200, 3), (16, 40, 1), (16, 2**24 + 3, 2))
 QUERY_SCALE = torch.tensor([0.125])
+FEW = (5, 38, 6), (70, 200, 3)
 DECODES = tuple((pin, before, 1) for pin, before, _ in REQUESTS)
 
 
@@ -30,6 +31,15 @@ class Case:
     head_size: int = 32
     rotary_size: int = 32
     interleaved: bool = False
+    at_end: bool = False
+    """Whether the rotary channels are a head's last."""
+    narrow_values: int = 0
+    """If not 0, the size of a value."""
+    is_latent: bool = False
+    """Values are the first channels of the keys."""
+    has_alibi: bool = False
+    has_distances: bool = False
+    """Each token is told how far it turns back, as under M-RoPE."""
     block_size: int = 16
     soft_cap: float = 0.0
     is_fp8: bool = False
@@ -45,6 +55,19 @@ class Case:
     """If not 0, the window comes in this many unfinished parts, as from vLLM's Triton kernel."""
 
     @property
+    def value_size(self):
+        return self.head_size - self.rotary_size if self.is_latent else self.narrow_values or self.head_size
+
+    @property
+    def slopes(self):
+        return torch.linspace(0.002, 0.05, self.heads) * self.has_alibi
+
+    def place(self, pin, position):
+        """Where the pinned tokens see the query."""
+        by_index = min(position, pin + self.window - 1, self.trained_length - 1)
+        return by_index - position % 7 if self.has_distances else by_index
+
+    @property
     def frequencies(self):
         return 1e4 ** -(torch.arange(0, self.rotary_size, 2) / max(self.rotary_size, 1))
 
@@ -55,16 +78,19 @@ class Case:
         angles = [[float(position * rate % TAU) for rate in rates] for position in positions]
         factors = torch.exp(1j * torch.tensor(angles, dtype=torch.float64).view(len(heads), 1, pairs))
         first = torch.arange(pairs) * (2 if self.interleaved else 1)
+        first += self.head_size - self.rotary_size if self.at_end else 0
         second = first + (1 if self.interleaved else pairs)
         turned = torch.complex(heads[..., first], heads[..., second]) * factors
         result = heads.clone()
         result[..., first], result[..., second] = turned.real, turned.imag
         return result
 
-    def scores(self, query, keys):
-        keys = keys.repeat_interleave(self.heads // self.kv_heads, dim=1)
+    def scores(self, query, keys, offsets):
+        """Of unrotated keys that stand at `offsets` from the query."""
+        keys = self.rotate(keys, offsets.tolist()).repeat_interleave(self.heads // self.kv_heads, dim=1)
         scores = torch.einsum("hd,khd->hk", query[0], keys) / self.head_size**0.5
-        return self.soft_cap * (scores / self.soft_cap).tanh() if self.soft_cap else scores
+        scores = self.soft_cap * (scores / self.soft_cap).tanh() if self.soft_cap else scores
+        return scores + self.slopes[:, None].double() * offsets
 
     def mix(self, scores, values):
         values = values.repeat_interleave(self.heads // self.kv_heads, dim=1)
@@ -80,7 +106,8 @@ class Case:
         table = torch.zeros(
             len(self.requests) + self.padding, longest // self.block_size + 1, dtype=torch.int32
         )
-        cache = torch.full((600, self.kv_heads, self.block_size, 2 * self.head_size), torch.nan)
+        slot_size = self.head_size + (0 if self.is_latent else self.value_size)
+        cache = torch.full((600, self.kv_heads, self.block_size, slot_size), torch.nan)
         free_blocks = iter(torch.randperm(599) + 1)
         rows, narrow_lens = [], []
         for row, (pin, before, count) in enumerate(self.requests):
@@ -88,16 +115,19 @@ class Case:
             kept = sorted({*range(min(pin, end)), *range(max(0, before - self.window + 1), end)})
             for column in {position // self.block_size for position in kept}:
                 table[row, column] = next(free_blocks)
-            drawn = torch.randn(2, len(kept), self.kv_heads, self.head_size)
-            stored_keys, stored_values = drawn.to(cache_dtype).double()
+            stored = torch.randn(len(kept), self.kv_heads, slot_size).to(cache_dtype).double()
+            stored_keys = stored[..., : self.head_size]
+            stored_values = (
+                stored[..., : self.value_size] if self.is_latent else stored[..., self.head_size :]
+            )
             index = torch.tensor(kept)
             slots = table[row, index // self.block_size], slice(None), index % self.block_size
-            cache[slots] = torch.cat((stored_keys, stored_values), dim=-1).float()
+            cache[slots] = stored.float()
             keys = self.rotate(stored_keys * scales[0], [-position for position in kept])
             start = self._narrow_start(before, end)
             narrow_lens.append(end - start)
             values = stored_values * scales[1]
-            rows += [self._attend(pin, t, start, index, keys, values) for t in range(before, end)]
+            rows += [self._attend(pin, t, before, start, index, keys, values) for t in range(before, end)]
         rows += [tuple(map(torch.ones_like, rows[0]))] * self.padding
         query, window_values, lse, expected = map(torch.stack, zip(*rows, strict=True))
         if self.is_token_major:
@@ -107,18 +137,21 @@ class Case:
             return torch.tensor([*values, *[filler] * self.padding], dtype=torch.int32, device=device)
 
         starts = list(accumulate((count for *_, count in self.requests), initial=0))
-        rotation = Rotation(turns_per_token(self.frequencies.to(device)), self.interleaved)
+        rotation = Rotation(turns_per_token(self.frequencies.to(device)), self.interleaved, self.at_end)
         pins = padded([pin for pin, *_ in self.requests], 16)
+        distances = [t - self.place(pin, t) for pin, old, new in self.requests for t in range(old, old + new)]
+        distances = padded(distances, 0) if self.has_distances else None
         scratch = Scratch(torch.device(device))
-        scratch.reserve(self.room * len(query) * self.heads, self.head_size)
+        scratch.reserve(self.room * len(query) * self.heads, self.value_size)
         for buffer in (scratch.values, scratch.tops, scratch.sums):
             buffer.fill_(torch.nan)
         layer = SinkLayer(
-            Sinks(pins, 2**12, self.window, self.trained_length, rotation),
+            Sinks(pins, 2**12, self.window, self.trained_length, rotation, distances),
             scratch,
             self.head_size**-0.5,
             self.soft_cap,
             tuple(x.to(device) if self.is_fp8 else None for x in (QUERY_SCALE, key_scale, value_scale)),
+            self.slopes.to(device) if self.has_alibi else None,
         )
         step = Step(
             table.to(device),
@@ -156,27 +189,24 @@ class Case:
     def _unfinish(self, values, lse):
         """The first and last segments hold the softmax between them; the others were never written."""
         shape = (*lse.shape, self.segments)
-        part_values = torch.full((*shape, padded_channels(self.head_size)), torch.nan)
+        part_values = torch.full((*shape, padded_channels(self.value_size)), torch.nan)
         tops, sums = torch.full(shape, -torch.inf), torch.full(shape, torch.nan)
         used = {0, self.segments - 1}
         for segment in used:
             total = 2.0 + segment
             sums[..., segment] = total
             tops[..., segment] = lse - math.log(total * len(used))
-            part_values[..., segment, : self.head_size] = values * total
+            part_values[..., segment, : self.value_size] = values * total
         return part_values, tops, sums
 
-    def _attend(self, pin, position, narrow_start, index, keys, values):
+    def _attend(self, pin, position, first_position, narrow_start, index, keys, values):
         query = self._store_query(torch.randn(1, self.heads, self.head_size)).double()
         query = query * QUERY_SCALE if self.has_fp8_query else query
         unrotated = self.rotate(query, [-position])
         in_window = (index > position - self.window) & (index <= position)
         is_sink = (index < pin) & (index <= position - self.window)
-        window_scores = self.scores(
-            unrotated, self.rotate(keys[in_window], (index[in_window] - position).tolist())
-        )
-        place = min(position, pin + self.window - 1, self.trained_length - 1)
-        sink_scores = self.scores(unrotated, self.rotate(keys[is_sink], (index[is_sink] - place).tolist()))
+        window_scores = self.scores(unrotated, keys[in_window], index[in_window] - position)
+        sink_scores = self.scores(unrotated, keys[is_sink], index[is_sink] - self.place(pin, position))
         both = (
             torch.cat((sink_scores, window_scores), dim=-1),
             torch.cat((values[is_sink], values[in_window])),
@@ -185,7 +215,8 @@ class Case:
         return (
             query[0],
             self.mix(window_scores[:, is_stock], values[in_window][is_stock]),
-            window_scores[:, is_stock].logsumexp(-1),
+            # vLLM's Triton kernel counts ALiBi from the step's first query.
+            window_scores[:, is_stock].logsumexp(-1) + self.slopes * (position - first_position),
             self.mix(*both),
         )
 
@@ -199,6 +230,19 @@ CASES = {
     "interleaved": Case(interleaved=True),
     "partial": Case(head_size=80, rotary_size=20),
     "partial-interleaved": Case(rotary_size=8, interleaved=True),
+    "rotary-end": Case(FEW, head_size=40, rotary_size=16, at_end=True, narrow_values=20, padding=1),
+    "latent": Case(
+        FEW,
+        padding=1,
+        kv_heads=1,
+        head_size=48,
+        rotary_size=16,
+        interleaved=True,
+        at_end=True,
+        is_latent=True,
+    ),
+    "alibi": Case(FEW, rotary_size=0, has_alibi=True, padding=1),
+    "given-distances": Case(FEW, has_distances=True, padding=1),
     "no-rope": Case(rotary_size=0),
     "one-head-a-key": Case(heads=2),
     "wide-group": Case(heads=24, kv_heads=1),

@@ -16,7 +16,7 @@ from transformers import (
     AutoModelForSeq2SeqLM,
 )
 
-ADJACENT_PAIR_MODELS = {"gptj", "glm", "glm4", "cohere", "cohere2", "ernie4_5", "helium"}
+ADJACENT_PAIR_MODELS = {"gptj", "glm", "glm4", "cohere", "cohere2", "ernie4_5", "helium", "deepseek_v2"}
 
 
 def auto_class_for(config):
@@ -163,14 +163,16 @@ class RollingAttention:
     def rotate(self, frequencies, heads, positions):
         """Each pair of channels is a complex number, multiplied by exp(i * position * frequency)."""
         pairs = len(frequencies)
-        turning, still = heads[..., : 2 * pairs], heads[..., 2 * pairs :]
+        # Latent attention turns the end of a head.
+        start = getattr(self.config, "qk_nope_head_dim", 0)
+        before, turning, still = heads.tensor_split((start, start + 2 * pairs), dim=-1)
         by_pair = positions if positions.ndim == 2 else positions[:, None]
         factors = torch.exp(1j * (by_pair * frequencies.double()))
         if self.config.model_type in ADJACENT_PAIR_MODELS:
             turned = torch.complex(turning[..., 0::2], turning[..., 1::2]) * factors
-            return torch.cat((torch.view_as_real(turned).flatten(-2), still), dim=-1)
+            return torch.cat((before, torch.view_as_real(turned).flatten(-2), still), dim=-1)
         turned = torch.complex(turning[..., :pairs], turning[..., pairs:]) * factors
-        return torch.cat((turned.real, turned.imag, still), dim=-1)
+        return torch.cat((before, turned.real, turned.imag, still), dim=-1)
 
 
 def _softmax(scores, options):

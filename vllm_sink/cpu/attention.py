@@ -105,7 +105,7 @@ class TorchPagedImpl(AttentionImpl):
         window = self.sliding_window[0] + 1 or NO_WINDOW
         for tile in attn_metadata.tiles(shape, window, self.pinned, getattr(layer, "use_mm_prefix", False)):
             result = self._attend(layer, rows, tile, query[tile.tokens])
-            self._by_head(output[tile.tokens], tile).copy_(result)
+            self._by_head(output[tile.tokens], tile).copy_(result[..., : output.shape[-1]])
         return output
 
     def _attend(
@@ -137,11 +137,18 @@ class TorchPagedImpl(AttentionImpl):
             query = query.expand(keys.num_parts, -1, -1, -1)
         read = rows.index_select(0, keys.cache_rows).view(query.shape[0], -1, *rows.shape[1:]).transpose(1, 2)
         if read.element_size() > 1:
-            key, value = read.to(query.dtype).chunk(2, dim=-1)
+            key, value = self._split(read.to(query.dtype))
         else:
-            query, (key, value) = query.float(), read.view(FP8).float().chunk(2, dim=-1)
+            query, (key, value) = query.float(), self._split(read.view(FP8).float())
             key, value = key * layer._k_scale.view(-1, 1, 1), value * layer._v_scale.view(-1, 1, 1)
         return attend(query, key, value, keys.mask, self.scale, self.logits_soft_cap)
+
+    def _split(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Keys, and values as wide as they, which PyTorch's kernel needs. A latent is its own value."""
+        key, value = slots[..., : self.head_size], slots[..., self.head_size :]
+        if missing := self.head_size - value.shape[-1]:
+            value = key if missing == self.head_size else torch.nn.functional.pad(value, (0, missing))
+        return key, value
 
     def _by_head(self, tokens: torch.Tensor, tile: Tile) -> torch.Tensor:
         """A view as `[sequences, heads, queries, head_size]`.
@@ -149,8 +156,8 @@ class TorchPagedImpl(AttentionImpl):
         In a decode, the heads that share their keys pose as the queries of one head, which reads them once.
         """
         if tokens.shape[0] == tile.num_sequences:
-            return tokens.view(tile.num_sequences, self.num_kv_heads, -1, self.head_size)
-        return tokens.view(tile.num_sequences, -1, self.num_heads, self.head_size).transpose(1, 2)
+            return tokens.view(tile.num_sequences, self.num_kv_heads, -1, tokens.shape[-1])
+        return tokens.view(tile.num_sequences, -1, self.num_heads, tokens.shape[-1]).transpose(1, 2)
 
 
 class SinkTorchPagedImpl(TorchPagedImpl):

@@ -40,6 +40,10 @@ class TorchCpuPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **kwargs: Any) -> str:
         """PyTorch stands in for every backend but Triton's, which can be interpreted."""
+        if attn_selector_config.use_mla:
+            if attn_selector_config.use_sparse or attn_selector_config.kv_cache_dtype not in (None, "auto"):
+                raise ValueError("CPU mode runs only dense latent attention, with --kv-cache-dtype auto.")
+            return "vllm_sink.cpu.latent_attention.TorchLatentBackend"
         if selected_backend is None or selected_backend.name != "TRITON_ATTN":
             return "vllm_sink.cpu.attention.TorchPagedBackend"
         reasons = selected_backend.get_class().validate_configuration(
@@ -86,7 +90,20 @@ class TorchCpuPlatform(CpuPlatform):
         # On Arm it would turn on activations that need the missing kernels.
         custom_ops = list(vllm_config.compilation_config.custom_ops)
         start_method = os.environ[START_METHOD_VARIABLE]
+        # With latent attention it would turn off chunked prefill and the prefix cache.
+        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+        batching = (
+            scheduler.enable_chunked_prefill,
+            scheduler.max_num_batched_tokens,
+            cache.enable_prefix_caching,
+        )
         super().check_and_update_config(vllm_config)
+        if vllm_config.model_config and vllm_config.model_config.use_mla:
+            (
+                scheduler.enable_chunked_prefill,
+                scheduler.max_num_batched_tokens,
+                cache.enable_prefix_caching,
+            ) = batching
         vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.scheduler_config.async_scheduling = async_scheduling
         vllm_config.compilation_config.custom_ops = custom_ops

@@ -14,6 +14,7 @@ from vllm_sink.compat.install import install
 # First, because it replaces parts of torch that the GPU model runner binds on import.
 from vllm_sink.compat.patch import Patch
 from vllm_sink.cpu.attention import SinkTorchPagedBackend, TorchPagedImpl
+from vllm_sink.cpu.latent_attention import TorchLatentBackend, TorchLatentImpl
 from vllm_sink.worker.model_runner import SinkModelRunner
 from vllm_sink.worker.overriding import overriding
 from vllm_sink.worker.worker import SinkWorker
@@ -40,6 +41,7 @@ class SinkCpuWorker(SinkWorker, TorchCpuWorker):
     sink_backends: ClassVar[dict[type, type]] = {
         **SinkWorker.sink_backends,
         TorchPagedImpl: SinkTorchPagedBackend,
+        TorchLatentImpl: TorchLatentBackend,
     }
 
     def init_device(self) -> None:

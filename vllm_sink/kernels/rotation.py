@@ -33,20 +33,25 @@ def cos_sin(positions: torch.Tensor, turns: torch.Tensor) -> tuple[torch.Tensor,
 class Rotation:
     """How one layer turns its queries and keys with position.
 
-    The first `2 * len(turns)` channels of a head turn, in pairs (2i, 2i + 1) if `interleaved` and
-    (i, i + len(turns)) otherwise. A layer without RoPE has no turns.
+    The first `2 * len(turns)` channels of a head turn, or the last if `at_end`. They pair up as (2i, 2i + 1)
+    if `interleaved`, and as (i, i + len(turns)) otherwise. A layer without RoPE has no turns.
     """
 
     turns: torch.Tensor
     interleaved: bool = False
+    at_end: bool = False
+
+    def first_channel(self, head_size: int) -> int:
+        return head_size - 2 * len(self.turns) if self.at_end else 0
 
     def apply(self, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Turn `[tokens, heads, head_size]` by `[tokens]` positions, which may be negative."""
-        num_pairs = len(self.turns)
+        start = self.first_channel(heads.shape[-1])
+        middle, end = start + len(self.turns), start + 2 * len(self.turns)
         if self.interleaved:
-            first, second = slice(0, 2 * num_pairs, 2), slice(1, 2 * num_pairs, 2)
+            first, second = slice(start, end, 2), slice(start + 1, end, 2)
         else:
-            first, second = slice(0, num_pairs), slice(num_pairs, 2 * num_pairs)
+            first, second = slice(start, middle), slice(middle, end)
         cos, sin = cos_sin(positions[:, None, None], self.turns)
         turned = heads.clone()
         turned[..., first] = heads[..., first] * cos - heads[..., second] * sin

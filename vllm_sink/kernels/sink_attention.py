@@ -5,6 +5,8 @@ so turning the query back instead gives the same scores and leaves the cache as 
 
 A *row* is one head of one token. Each row's softmax comes in *parts*: the stock kernel's, and one from each
 program that scored some keys for it. `sink_layer.py` chooses the launches.
+
+Where RoPE turns the end of a head, the channels before it are its *plain* part, with a product of their own.
 """
 
 import math
@@ -36,11 +38,20 @@ class Layout(NamedTuple):
     group: int
     """Query heads that share a KV head."""
     head_size: int
+    """Without the plain part."""
     channels: int
     """The head size, rounded up to a power of two."""
+    plain_size: int
+    plain_channels: int
+    value_size: int
+    value_channels: int
+    value_start: int
+    """In a token's slot of the cache. It is 0 for latent attention, whose plain keys are its values."""
     block_size: int
     query_token_stride: int
     query_head_stride: int
+    plain_token_stride: int
+    plain_head_stride: int
     output_token_stride: int
     output_head_stride: int
     cache_block_stride: int
@@ -73,17 +84,30 @@ def _output_rows(output, tokens, heads, LAYER: tl.constexpr):  # type: ignore[no
 
 
 @triton.jit
+def _load_rows(rows, is_row, SIZE: tl.constexpr, CHANNELS: tl.constexpr):  # type: ignore[no-untyped-def]
+    channels = tl.arange(0, CHANNELS)
+    return tl.load(rows[:, None] + channels[None, :], is_row[:, None] & (channels < SIZE)[None, :], other=0.0)
+
+
+@triton.jit
+def _store_rows(rows, values, is_row, LAYER: tl.constexpr):  # type: ignore[no-untyped-def]
+    channels = tl.arange(0, LAYER.value_channels)
+    mask = is_row[:, None] & (channels < LAYER.value_size)[None, :]
+    tl.store(rows[:, None] + channels[None, :], values.to(rows.dtype.element_ty), mask)
+
+
+@triton.jit
 def _sum_parts(values, tops, sums, rows, num_parts, is_row, MAX_PARTS: tl.constexpr, LAYER: tl.constexpr):  # type: ignore[no-untyped-def]
     """The rows' weighted values, top score and sum of weights, from buffers laid out as `Parts`."""
-    channels = tl.arange(0, LAYER.channels)
+    channels = tl.arange(0, LAYER.value_channels)
     parts = rows.to(tl.int64)[:, None] * num_parts + tl.arange(0, MAX_PARTS)[None, :]
     exists = is_row[:, None] & (tl.arange(0, MAX_PARTS) < num_parts)[None, :]
     part_tops = tl.load(tops + parts, exists, other=float("-inf"))
     part_sums = tl.load(sums + parts, exists, other=0.0)
     is_used = (part_tops > _NO_SCORE) & (part_sums > 0)
-    mask = is_used[:, :, None] & (channels < LAYER.head_size)[None, None, :]
+    mask = is_used[:, :, None] & (channels < LAYER.value_size)[None, None, :]
     part_values = tl.load(
-        values + parts[:, :, None] * LAYER.channels + channels[None, None, :], mask, other=0.0
+        values + parts[:, :, None] * LAYER.value_channels + channels[None, None, :], mask, other=0.0
     )
     part_tops = tl.where(is_used, part_tops, _NO_SCORE)
     top = tl.max(part_tops, 1)
@@ -99,10 +123,8 @@ def _load_stock_part(  # type: ignore[no-untyped-def]
     """Like `_sum_parts`, for what the stock kernel left. `tops_strides` are those of a log-sum-exp."""
     if sums is None:
         # A finished output, which counts as one key whose score is the log-sum-exp.
-        channels = tl.arange(0, LAYER.channels)
-        mask = is_row[:, None] & (channels < LAYER.head_size)[None, :]
         rows = _output_rows(values, tokens, heads, LAYER)
-        weighted = tl.load(rows[:, None] + channels[None, :], mask, other=0.0).to(tl.float32)
+        weighted = _load_rows(rows, is_row, LAYER.value_size, LAYER.value_channels).to(tl.float32)
         top = tl.load(tops + heads * tops_strides[0] + tokens * tops_strides[1], is_row, other=0.0)
         total = tl.full(top.shape, 1.0, tl.float32)
     else:
@@ -121,16 +143,14 @@ def _add_parts(weighted, top, total, other_weighted, other_top, other_total):  #
 
 @triton.jit
 def _store_output(output, weighted, total, tokens, heads, is_row, LAYER: tl.constexpr):  # type: ignore[no-untyped-def]
-    channels = tl.arange(0, LAYER.channels)
-    mask = is_row[:, None] & (channels < LAYER.head_size)[None, :]
     result = weighted * (1.0 / tl.where(is_row, total, 1.0))[:, None]
-    rows = _output_rows(output, tokens, heads, LAYER)
-    tl.store(rows[:, None] + channels[None, :], result.to(output.dtype.element_ty), mask)
+    _store_rows(_output_rows(output, tokens, heads, LAYER), result, is_row, LAYER)
 
 
 @triton.jit
 def _score_keys(  # type: ignore[no-untyped-def]
     query,
+    plain_query,
     head_cache,
     block_ids,
     first_key,
@@ -138,6 +158,8 @@ def _score_keys(  # type: ignore[no-untyped-def]
     row_starts,
     row_ends,
     scale,
+    slopes,
+    unbiased_keys,
     weighted,
     top,
     total,
@@ -145,7 +167,6 @@ def _score_keys(  # type: ignore[no-untyped-def]
     LAYER: tl.constexpr,
 ):
     """Carry an online softmax over `first_key .. end_key - 1`, of which each row sees its own range."""
-    channels = tl.arange(0, LAYER.channels)
     for tile in range(first_key // TILE_KEYS, tl.cdiv(end_key, TILE_KEYS)):
         indices = tile * TILE_KEYS + tl.arange(0, TILE_KEYS)
         is_key = (indices >= first_key) & (indices < end_key)
@@ -155,13 +176,21 @@ def _score_keys(  # type: ignore[no-untyped-def]
             blocks = tl.load(block_ids + indices // LAYER.block_size, is_key, other=0)
         slots = head_cache + blocks.to(tl.int64) * LAYER.cache_block_stride
         slots += indices % LAYER.block_size * LAYER.cache_token_stride
-        mask = is_key[:, None] & (channels < LAYER.head_size)[None, :]
-        keys = tl.load(slots[:, None] + channels[None, :], mask, other=0.0)
-        values = tl.load(slots[:, None] + LAYER.head_size + channels[None, :], mask, other=0.0)
+        keys = _load_rows(slots + LAYER.plain_size, is_key, LAYER.head_size, LAYER.channels)
+        values = _load_rows(slots + LAYER.value_start, is_key, LAYER.value_size, LAYER.value_channels)
 
-        scores = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee") * scale
+        scores = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee")
+        if plain_query is not None:
+            if LAYER.value_start == 0:
+                plain_keys = values
+            else:
+                plain_keys = _load_rows(slots, is_key, LAYER.plain_size, LAYER.plain_channels)
+            scores = tl.dot(plain_query, tl.trans(plain_keys.to(query.dtype)), scores, input_precision="ieee")
+        scores *= scale
         if LAYER.soft_cap > 0:
             scores = LAYER.soft_cap * (2.0 * tl.sigmoid(scores * (2.0 / LAYER.soft_cap)) - 1.0)
+        if slopes is not None:
+            scores += slopes[:, None] * (indices[None, :] - unbiased_keys[:, None])
         is_seen = (indices[None, :] >= row_starts[:, None]) & (indices[None, :] < row_ends[:, None])
         scores = tl.where(is_seen, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
@@ -180,6 +209,7 @@ def _score_keys(  # type: ignore[no-untyped-def]
     do_not_specialize_on_alignment=["block_table", "query_starts", "seq_lens", "narrow_lens", "pins", "tops"],
 )
 def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
+    plain_query,
     query,
     kv_cache,
     block_table,
@@ -189,6 +219,7 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     pins,
     token_distances,
     turns,
+    alibi_slopes,
     query_scale,
     key_scale,
     value_scale,
@@ -214,7 +245,8 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     kv_head, part, num_parts = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     request, tile = _find_tile(query_starts, num_requests, max_query_len, TILE_TOKENS)
     query_end, seq_len = tl.load(query_starts + request + 1), tl.load(seq_lens + request)
-    first_token = tl.load(query_starts + request) + tile * TILE_TOKENS
+    query_start = tl.load(query_starts + request)
+    first_token = query_start + tile * TILE_TOKENS
     pin, narrow_start = tl.load(pins + request), seq_len - tl.load(narrow_lens + request)
     end_token = tl.minimum(first_token + TILE_TOKENS, query_end)
     if first_token >= end_token:
@@ -259,6 +291,15 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     turned = load_turned_back(
         query_rows, mask, distances, turns, channels, LAYER.num_pairs, LAYER.interleaved
     )
+    plain, slopes = None, None
+    if plain_query is not None:
+        plain_rows = tokens.to(tl.int64) * LAYER.plain_token_stride + heads * LAYER.plain_head_stride
+        plain = _load_rows(plain_query + plain_rows, is_row, LAYER.plain_size, LAYER.plain_channels)
+        plain = plain.to(turned.dtype)
+    if alibi_slopes is not None:
+        slopes = tl.load(alibi_slopes + heads, is_row, other=0.0)
+    # vLLM's Triton kernel counts every query's ALiBi bias from the first query of its request's step.
+    unbiased_keys = seq_len - (query_end - query_start) - distances
     scale = LAYER.scale
     if LAYER.num_query_scales > 0:
         scale *= tl.load(query_scale + kv_head % LAYER.num_query_scales)
@@ -266,6 +307,7 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
         scale *= tl.load(key_scale + kv_head % LAYER.num_key_scales)
     weighted, top, total = _score_keys(
         turned,
+        plain,
         kv_cache + kv_head.to(tl.int64) * LAYER.cache_head_stride,
         block_table + request.to(tl.int64) * LAYER.table_stride,
         first_key,
@@ -273,7 +315,9 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
         row_starts,
         row_ends,
         scale,
-        tl.zeros(turned.shape, tl.float32),
+        slopes,
+        unbiased_keys,
+        tl.zeros((TILE_ROWS, LAYER.value_channels), tl.float32),
         tl.full((TILE_ROWS,), _NO_SCORE, tl.float32),
         tl.zeros((TILE_ROWS,), tl.float32),
         TILE_KEYS,
@@ -283,7 +327,7 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
         weighted *= tl.load(value_scale + kv_head % LAYER.num_value_scales)
 
     if output is None:
-        tl.store(values + parts[:, None] * LAYER.channels + channels[None, :], weighted, mask)
+        _store_rows(values + parts * LAYER.value_channels, weighted, is_row, LAYER)
         tl.store(tops + parts, top, is_row)
         tl.store(sums + parts, total, is_row)
     else:

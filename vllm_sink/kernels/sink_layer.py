@@ -48,6 +48,15 @@ class Step(NamedTuple):
     max_query_len: int
     has_edge: bool
     """Whether those may be fewer than the window, whose first tokens are then ours to score."""
+    pins: torch.Tensor | None = None
+    """Of its rows, if they are not the first rows of the batch."""
+
+
+class Query(NamedTuple):
+    """`[tokens, heads, channels]`, in two tensors where only the end of a head turns."""
+
+    plain: torch.Tensor | None
+    turning: torch.Tensor
 
 
 class Parts(NamedTuple):
@@ -69,9 +78,9 @@ class Scratch:
         self.values = self.tops = self.sums = torch.empty(0, dtype=torch.float32, device=device)
         self.side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def reserve(self, num_parts: int, head_size: int) -> None:
+    def reserve(self, num_parts: int, value_size: int) -> None:
         """Call it while the model loads, so that vLLM counts the memory and no graph holds the old one."""
-        if (size := num_parts * padded_channels(head_size)) > len(self.values):
+        if (size := num_parts * padded_channels(value_size)) > len(self.values):
             self.values = self.values.new_empty(size)
         if num_parts > len(self.tops):
             self.tops, self.sums = self.tops.new_empty(num_parts), self.sums.new_empty(num_parts)
@@ -85,7 +94,8 @@ class _Kernels:
 
     def __init__(self, layout: Layout, element_size: int) -> None:
         self.layout = layout
-        self.decode_tiling, self.prefill_tiling = tilings(layout.group, layout.channels, element_size)
+        widest = max(layout.channels, layout.plain_channels, layout.value_channels)
+        self.decode_tiling, self.prefill_tiling = tilings(layout.group, widest, element_size)
         self.splitting, self.finishing = (
             {
                 tiling: Launcher(attend_to_sinks_kernel, layout, tiling.rows, tiling.keys, **tiling.options)
@@ -104,7 +114,7 @@ class _Kernels:
                 launcher.compile(*inputs, *stock)
         self.merging[stock_parts] = {}
         for max_parts in (FEW_PARTS, MAX_PARTS):
-            rows = merged_rows(max(max_parts, stock_parts), self.layout.channels)
+            rows = merged_rows(max(max_parts, stock_parts), self.layout.value_channels)
             launcher = Launcher(merge_parts_kernel, self.layout, rows, max_parts, stock_parts)
             launcher.compile(*merged, *stock)
             self.merging[stock_parts][max_parts] = launcher, rows
@@ -118,16 +128,17 @@ class SinkLayer:
         scale: float,
         soft_cap: float = 0.0,
         fp8_scales: tuple[torch.Tensor | None, ...] = (None, None, None),
+        alibi_slopes: torch.Tensor | None = None,
     ) -> None:
         """`fp8_scales` are for an fp8 cache: of the query (if it is fp8 too), the keys and the values."""
         self._sinks, self._scratch = sinks, scratch
         self._scale, self._soft_cap = scale, float(soft_cap)
-        self._fp8_scales = fp8_scales
+        self._fp8_scales, self._alibi_slopes = fp8_scales, alibi_slopes
         self._kernels: dict[tuple, _Kernels] = {}
 
     def attend(
         self,
-        query: torch.Tensor,
+        query: torch.Tensor | Query,
         kv_cache: torch.Tensor,
         step: Step,
         output: torch.Tensor,
@@ -135,16 +146,21 @@ class SinkLayer:
     ) -> None:
         """Write the layer's attention to `output`. `attend_to_window` launches the stock kernel.
 
-        `query` and `output` are `[tokens, heads, head_size]`, and `kv_cache` is
-        `[blocks, kv_heads, block_size, key | value]`.
+        `query` and `output` are `[tokens, heads, channels]`, and `kv_cache` is
+        `[blocks, kv_heads, block_size, key | value]`. A latent cache holds only keys, which start with values.
         """
+        sinks = self._sinks
+        if not isinstance(query, Query):
+            start = sinks.rotation.first_channel(query.shape[-1])
+            query = Query(query[..., :start], query[..., start:]) if start else Query(None, query)
         kernels, scratch = self._kernels_for(query, kv_cache, step, output), self._scratch
-        num_tokens, num_requests = query.shape[0], step.seq_lens.shape[0]
+        num_tokens, num_requests = output.shape[0], step.seq_lens.shape[0]
         tiling, grid = self._plan(kernels, step, num_tokens, num_requests)
         num_parts = grid[2]
-        tensors = query, kv_cache, step.block_table, step.query_starts, step.seq_lens, step.narrow_lens
-        layer = self._sinks.pins, self._sinks.distances, self._sinks.rotation.turns, *self._fp8_scales
-        inputs = *tensors, *layer, num_requests, step.max_query_len, int(step.has_edge)
+        pins = sinks.pins if step.pins is None else step.pins
+        batch = step.block_table, step.query_starts, step.seq_lens, step.narrow_lens, pins, sinks.distances
+        layer = sinks.rotation.turns, self._alibi_slopes, *self._fp8_scales
+        inputs = *query, kv_cache, *batch, *layer, num_requests, step.max_query_len, int(step.has_edge)
         buffers = scratch.values, scratch.tops, scratch.sums
         own = None, *buffers, 0, 0
 
@@ -180,18 +196,23 @@ class SinkLayer:
             tiling = kernels.prefill_tiling
         tile_tokens, num_kv_heads = tiling.rows // layout.group, layout.num_heads // layout.group
         num_tiles = num_requests + (num_tokens // tile_tokens if step.max_query_len > tile_tokens else 0)
-        room = self._scratch.parts_a_row(num_tokens * layout.num_heads, layout.channels)
+        room = self._scratch.parts_a_row(num_tokens * layout.num_heads, layout.value_channels)
         key_tiles = -(-self._sinks.max_pin // tiling.keys)
         num_parts = count_parts(num_tiles * num_kv_heads, key_tiles, step.has_edge, room)
         return tiling, (num_tiles, num_kv_heads, num_parts)
 
     def _kernels_for(
-        self, query: torch.Tensor, kv_cache: torch.Tensor, step: Step, output: torch.Tensor
+        self, whole: Query, kv_cache: torch.Tensor, step: Step, output: torch.Tensor
     ) -> _Kernels:
-        key = query.stride(), output.stride(), kv_cache.stride(), kv_cache.shape, step.block_table.stride(0)
+        plain, query = whole
+        plain_strides, table_stride = (0, 0) if plain is None else plain.stride(), step.block_table.stride(0)
+        cache_layout = kv_cache.stride(), kv_cache.shape[1], kv_cache.shape[2]
+        key = query.stride(), plain_strides, output.stride(), cache_layout, table_stride
         if (kernels := self._kernels.get(key)) is not None:
             return kernels
         sinks, (_, num_heads, head_size) = self._sinks, query.shape
+        plain_size, value_size = 0 if plain is None else plain.shape[-1], output.shape[-1]
+        is_latent = kv_cache.shape[-1] == plain_size + head_size
         num_scales = [0 if scale is None else scale.numel() for scale in self._fp8_scales]
         layout = Layout(
             window=sinks.window,
@@ -207,15 +228,22 @@ class SinkLayer:
             group=num_heads // kv_cache.shape[1],
             head_size=head_size,
             channels=padded_channels(head_size),
+            plain_size=plain_size,
+            plain_channels=padded_channels(plain_size),
+            value_size=value_size,
+            value_channels=padded_channels(value_size),
+            value_start=0 if is_latent else plain_size + head_size,
             block_size=kv_cache.shape[2],
             query_token_stride=query.stride(0),
             query_head_stride=query.stride(1),
+            plain_token_stride=plain_strides[0],
+            plain_head_stride=plain_strides[1],
             output_token_stride=output.stride(0),
             output_head_stride=output.stride(1),
             cache_block_stride=kv_cache.stride(0),
             cache_head_stride=kv_cache.stride(1),
             cache_token_stride=kv_cache.stride(2),
-            table_stride=step.block_table.stride(0),
+            table_stride=table_stride,
         )
         kernels = self._kernels[key] = _Kernels(layout, query.element_size())
         return kernels

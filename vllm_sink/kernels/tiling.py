@@ -8,6 +8,8 @@ import triton
 FEW_PARTS, MAX_PARTS = 4, 32
 # Enough to fill a large GPU a few times over. A batch with fewer programs splits its pins among more.
 TARGET_PROGRAMS = 1024
+# A program has registers for the latent values of this many heads.
+MAX_LATENT_GROUP = 16
 
 
 class Tiling(NamedTuple):

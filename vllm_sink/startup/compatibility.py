@@ -11,6 +11,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_sink.compat.check import check_vllm
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
 from vllm_sink.policy import PolicyError, SinkPolicy
+from vllm_sink.startup.model_support import find_model_conflicts
 from vllm_sink.startup.speculation import find_speculation_conflicts
 
 VERSION_KEY = "kv_policy_plugin_version"
@@ -40,8 +41,10 @@ def check_device() -> None:
         )
 
 
-def usable_backends() -> list[AttentionBackendEnum]:
+def usable_backends(is_latent: bool = False) -> list[AttentionBackendEnum]:
     """In order of preference. On AMD GPUs vLLM has no paged FlashAttention."""
+    if is_latent:
+        return [AttentionBackendEnum[name] for name in ("FLASH_ATTN_MLA", "CUTLASS_MLA", "TRITON_MLA")]
     flash = [] if current_platform.is_rocm() else [AttentionBackendEnum.FLASH_ATTN]
     return [*flash, AttentionBackendEnum.TRITON_ATTN]
 
@@ -75,8 +78,10 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
         yield "chunked prefill off, as a long prompt would not fit", "Drop --no-enable-chunked-prefill"
     if scheduler.scheduler_cls is not None:
         yield "another scheduler, because it brings its own", "Drop --scheduler-cls"
-    if (backend := config.attention_config.backend) not in (None, *usable_backends()):
-        names = " or ".join(usable.name for usable in usable_backends())
+    yield from find_model_conflicts(config)
+    backends = usable_backends(config.model_config.use_mla)
+    if (backend := config.attention_config.backend) not in (None, *backends):
+        names = " or ".join(usable.name for usable in backends)
         yield f"the {backend.name} attention backend, which would ignore the pin", f"Use {names}"
     if envs.VLLM_BATCH_INVARIANT is True:
         yield "batch invariance, as its kernels split their work by the batch", "Unset VLLM_BATCH_INVARIANT"

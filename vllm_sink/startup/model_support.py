@@ -1,9 +1,13 @@
 """What a model's config says about serving it under the sink policy. The loaded model is checked in rope/."""
 
-from vllm.config import ModelConfig
+from collections.abc import Iterator
+
+from vllm.config import ModelConfig, VllmConfig
 from vllm.transformers_utils.config import iter_rope_parameters
 
 from vllm_sink.policy import PolicyError
+
+_SPARSE_SETTINGS = ("index_topk", "compress_ratios")
 
 
 def refusal(model_config: ModelConfig, cause: str) -> PolicyError:
@@ -48,6 +52,23 @@ def check_model(model_config: ModelConfig) -> None:
         raise refusal(model_config, cause)
 
 
+def find_model_conflicts(config: VllmConfig) -> Iterator[tuple[str, str]]:
+    """Settings that the policy serves with other models, each as its cause and the way out."""
+    speculation = config.speculative_config
+    draft = speculation and speculation.draft_model_config
+    if speculation and (config.model_config.use_mla or (draft and draft.use_mla)):
+        yield (
+            "speculation on latent attention (MLA), which is not tested with it",
+            "Drop --speculative-config",
+        )
+    if not config.model_config.use_mla:
+        return
+    if (cache_dtype := config.cache_config.cache_dtype) not in ("auto", "float16", "bfloat16"):
+        yield f"a {cache_dtype} cache of latents (MLA), which it cannot read", "Set --kv-cache-dtype bfloat16"
+    if config.lora_config is not None:
+        yield "LoRA on latent attention (MLA), as it expands latents without adapters", "Drop --enable-lora"
+
+
 def _unsupported_trait(model_config: ModelConfig) -> str | None:
     config = model_config.hf_text_config
     traits = {
@@ -56,8 +77,12 @@ def _unsupported_trait(model_config: ModelConfig) -> str | None:
         "its attention is not causal": model_config.is_diffusion or not getattr(config, "is_causal", True),
         "it has no attention layers, so its memory is constant already": model_config.is_attention_free,
         "it uses ALiBi, whose bias on pinned tokens would grow with the stream": model_config.uses_alibi,
-        "it uses multi-head latent attention (MLA)": model_config.is_deepseek_mla
-        or getattr(config, "kv_lora_rank", None),
+        "its sparse attention picks from the whole history, by an index that the policy cannot evict from": any(
+            getattr(config, setting, None) for setting in _SPARSE_SETTINGS
+        ),
+        "it mixes latent attention (MLA) with recurrent layers or M-RoPE, which is not tested with it": (
+            model_config.use_mla and (model_config.is_hybrid or model_config.uses_mrope)
+        ),
         "it evicts tokens by a rule of its own (R-SWA)": model_config.rswa_window,
         "it uses learned or absolute positions, which end at its trained length": not _has_relative_positions(
             model_config

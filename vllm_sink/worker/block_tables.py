@@ -1,5 +1,6 @@
 """The worker's view of each request's pin, and block tables that keep the pinned columns."""
 
+import numpy as np
 import torch
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
@@ -13,6 +14,7 @@ class Pins:
     def __init__(self, max_num_reqs: int, max_num_rows: int, device: torch.device) -> None:
         self.by_slot = UvaBackedTensor(max_num_reqs, dtype=torch.int32)
         self.by_row = torch.zeros(max_num_rows, dtype=torch.int32, device=device)
+        self.by_row_on_host = np.zeros(max_num_rows, dtype=np.int32)
 
 
 class SinkBlockTables(BlockTables):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionBackend, AttentionType
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
@@ -14,7 +14,10 @@ from vllm_sink.compat.patch import Patch
 from vllm_sink.kernels.sink_layer import Sinks
 from vllm_sink.policy import PolicyError, SinkPolicy
 from vllm_sink.scheduler.block_manager import SinkManager
+from vllm_sink.startup.compatibility import usable_backends
+from vllm_sink.worker.attention.latent import latent_backend
 from vllm_sink.worker.attention.pinning import Workspace
+from vllm_sink.worker.layers import AttentionLayer
 from vllm_sink.worker.rope import make_rope_exact
 
 SUPPORTED_KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "fp8", "fp8_e4m3")
@@ -48,7 +51,8 @@ def convert_model(
     layers = [
         layer
         for layer in model.modules()
-        if isinstance(layer, Attention) and layer.attn_type == AttentionType.DECODER
+        if isinstance(layer, AttentionLayer)
+        and getattr(layer, "attn_type", AttentionType.DECODER) == AttentionType.DECODER
     ]
     for layer in layers:
         _check_layer(layer, model_config)
@@ -73,8 +77,9 @@ def convert_model(
         layer.get_kv_cache_config = functools.partial(_layer_config, layer, sink_tokens)
 
 
-def _check_layer(layer: Attention, model_config: ModelConfig) -> None:
-    if type(layer).get_kv_cache_config is not Attention.get_kv_cache_config:
+def _check_layer(layer: AttentionLayer, model_config: ModelConfig) -> None:
+    is_plain_latent = type(layer) is MLAAttention and not layer.use_sparse and layer.sliding_window is None
+    if not is_plain_latent and type(layer).get_kv_cache_config is not Attention.get_kv_cache_config:
         raise PolicyError(
             f"{layer.layer_name} is a {type(layer).__name__}, whose KV cache the sink policy cannot manage. "
             "Serve this model without --kv-policy sink."
@@ -99,7 +104,7 @@ def _check_layer(layer: Attention, model_config: ModelConfig) -> None:
         )
 
 
-def _is_kept_whole(layer: Attention, policy: SinkPolicy) -> bool:
+def _is_kept_whole(layer: AttentionLayer, policy: SinkPolicy) -> bool:
     if not policy.full_layers:
         return False
     # A layer that reads another's cache can see only what that one keeps.
@@ -115,17 +120,23 @@ def _is_kept_whole(layer: Attention, policy: SinkPolicy) -> bool:
     return index in policy.full_layers
 
 
-def _sink_backend(layer: Attention, conversion: Conversion) -> type[AttentionBackend]:
-    if type(layer.impl) not in conversion.backends:
-        raise PolicyError(
-            f"{layer.layer_name} runs on {type(layer.impl).__name__}, which would ignore the pinned tokens. "
-            "The sink policy needs --attention-backend FLASH_ATTN or TRITON_ATTN."
-        )
-    return conversion.backends[type(layer.impl)]
+def _sink_backend(layer: AttentionLayer, conversion: Conversion) -> type[AttentionBackend]:
+    if type(layer.impl) in conversion.backends:
+        return conversion.backends[type(layer.impl)]
+    is_latent = isinstance(layer, MLAAttention)
+    names = [backend.name for backend in usable_backends(is_latent)]
+    if is_latent and layer.attn_backend.get_name() in names:
+        return latent_backend(layer.attn_backend)
+    raise PolicyError(
+        f"{layer.layer_name} runs on {type(layer.impl).__name__}, which would ignore the pinned tokens. "
+        f"The sink policy needs --attention-backend {' or '.join(names)}."
+    )
 
 
-def _layer_config(layer: Attention, sink_tokens: int | None, vllm_config: VllmConfig) -> KVCacheLayerConfig:
-    spec = Attention.get_kv_cache_config(layer, vllm_config).spec
+def _layer_config(
+    layer: AttentionLayer, sink_tokens: int | None, vllm_config: VllmConfig
+) -> KVCacheLayerConfig:
+    spec = type(layer).get_kv_cache_config(layer, vllm_config).spec
     return SinkManager.layer_config(spec, sliding_window=layer.sliding_window, sink_tokens=sink_tokens)
 
 
@@ -137,5 +148,7 @@ PATCH = Patch(
     changes=(
         "vllm.model_executor.layers.attention.attention:Attention.__init__",
         "vllm.model_executor.layers.attention.attention:Attention.get_kv_cache_config",
+        "vllm.model_executor.layers.attention.mla_attention:MLAAttention.__init__",
+        "vllm.model_executor.layers.attention.mla_attention:MLAAttention.get_kv_cache_config",
     ),
 )

@@ -12,6 +12,7 @@ from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import is_pinning
 from vllm_sink.worker.block_tables import Pins, SinkBlockTables
+from vllm_sink.worker.latent_warm_up import warm_up_latent_layers
 from vllm_sink.worker.media_positions import MediaPositions
 from vllm_sink.worker.speculators import SINK_SPECULATORS
 from vllm_sink.worker.warm_up import AttentionWarmUp
@@ -50,6 +51,7 @@ class SinkModelRunner(GPUModelRunner):
         warm_up = AttentionWarmUp(self)
         graph_bytes = super().capture_model()
         warm_up.run()
+        warm_up_latent_layers(self)
         return graph_bytes
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
@@ -76,6 +78,7 @@ class SinkModelRunner(GPUModelRunner):
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = super().prepare_inputs(*args, **kwargs)
+        self.pins.by_row_on_host[: batch.num_reqs] = self.pins.by_slot.np[batch.idx_mapping_np]
         if self.media_positions:
             self.media_positions.send_chunks(batch)
         return batch

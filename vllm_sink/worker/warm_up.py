@@ -125,7 +125,8 @@ class AttentionWarmUp:
 def _windowed_groups(runner: GPUModelRunner) -> Iterator[AttentionGroup]:
     for groups in (*runner.attn_groups, *getattr(runner.speculator, "attn_groups", ())):
         for group in groups:
-            if group.metadata_builders and isinstance(group.get_metadata_builder(), NarrowingBuilder):
+            builder = group.get_metadata_builder() if group.metadata_builders else None
+            if isinstance(builder, NarrowingBuilder) and not group.backend.is_mla():
                 yield group
 
 

@@ -41,7 +41,7 @@ class SinkWorker(Worker):
         with building_with_fixed_rope(), building_with(positions), choosing_backends(), pinning_exact_sizes():
             super().load_model(**kwargs)
 
-        workspace = Workspace(Scratch(self.device), Scratch(self.device))
+        workspace = Workspace(Scratch(self.device), Scratch(self.device), runner.pins.by_row_on_host)
         conversion = Conversion(config, runner.sink_policy, runner.pins.by_row, workspace, self.sink_backends)
         with set_current_vllm_config(config):
             convert_model(

@@ -29,7 +29,7 @@ def choosing_backends() -> Iterator[None]:
 
 def _choose(validate: Callable[..., str], selected: AttentionBackendEnum | None, **layer: Any) -> str:
     refusals = []
-    for backend in usable_backends() if selected is None else [selected]:
+    for backend in usable_backends(layer["attn_selector_config"].use_mla) if selected is None else [selected]:
         try:
             path = validate(backend, **layer)
             if backend == AttentionBackendEnum.FLASH_ATTN:

@@ -85,16 +85,19 @@ class NarrowingBuilder(AttentionMetadataBuilder):
     def _longest_narrow_len(self, query_len: int) -> int:
         return self.window + self._block_size + query_len
 
-    def _plan(self, common: CommonAttentionMetadata) -> Step:
+    def _leaves_edge(self, common: CommonAttentionMetadata) -> bool:
         # A graph of mixed batches was captured with a window, and is replayed for decodes too.
         has_mixed_graphs = self.vllm_config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL
+        return common.max_query_len <= self._max_edge_query_len and not has_mixed_graphs
+
+    def _plan(self, common: CommonAttentionMetadata) -> Step:
         return Step(
             common.block_table_tensor,
             common.query_start_loc,
             common.seq_lens,
             self._narrow_lens[: len(common.seq_lens)],
             common.max_query_len,
-            has_edge=common.max_query_len <= self._max_edge_query_len and not has_mixed_graphs,
+            self._leaves_edge(common),
         )
 
     def _narrow_spans(self, common: CommonAttentionMetadata, step: Step) -> None:

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention import Attention
@@ -16,10 +17,12 @@ from vllm_sink.kernels.tiling import parts_to_reserve
 
 @dataclass(frozen=True)
 class Workspace:
-    """Device memory that all of a worker's layers share."""
+    """Memory that all of a worker's layers share."""
 
     sink_parts: Scratch
     stock_parts: Scratch
+    host_pins: np.ndarray
+    """`Sinks.pins`, for the host to plan by."""
 
 
 class PinningImpl(AttentionImpl):

@@ -5,13 +5,14 @@ from dataclasses import replace
 import torch
 from torch import nn
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.layers.mamba.abstract import MambaBase
 
 from vllm_sink.kernels.rotation import Rotation
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.startup.model_support import refusal
+from vllm_sink.worker.layers import AttentionLayer
 from vllm_sink.worker.rope.fit import best_fit, candidate_rotations
 from vllm_sink.worker.rope.fused_qwen import adapt_fused_kernel
 from vllm_sink.worker.rope.native import TABLE_ROPES, ExactNativeRope
@@ -42,18 +43,18 @@ def make_rope_exact(
         raise refusal(model_config, str(error)) from None
 
 
-def _attention_layers(model: nn.Module) -> list[Attention]:
+def _attention_layers(model: nn.Module) -> list[AttentionLayer]:
     for module in model.modules():
-        if isinstance(module, AttentionLayerBase) and not isinstance(module, Attention | MambaBase):
+        if isinstance(module, AttentionLayerBase) and not isinstance(module, AttentionLayer | MambaBase):
             raise UnsupportedRope(f"it keeps a cache of its own kind ({type(module).__name__})")
-    return [module for module in model.modules() if isinstance(module, Attention)]
+    return [module for module in model.modules() if isinstance(module, AttentionLayer)]
 
 
 def _replace_ropes(model: nn.Module, length: int, device: torch.device, model_config: ModelConfig) -> None:
     exact: dict[nn.Module, nn.Module] = {}
     # Vision and audio towers hold no decoder attention, and keep their RoPE.
     holders = [
-        holder for holder in model.modules() if any(isinstance(m, Attention) for m in holder.modules())
+        holder for holder in model.modules() if any(isinstance(m, AttentionLayer) for m in holder.modules())
     ]
     for holder in holders:
         for name, rope in list(holder.named_children()):
@@ -69,7 +70,7 @@ def _replace_ropes(model: nn.Module, length: int, device: torch.device, model_co
         adapt_fused_kernel(holder)
 
 
-def _learn_rotations(probe: Probe, layers: list[Attention], stream_limit: int) -> dict[str, Rotation]:
+def _learn_rotations(probe: Probe, layers: list[AttentionLayer], stream_limit: int) -> dict[str, Rotation]:
     positions = probe_positions(stream_limit)
     try:
         seen = probe.run(positions)
@@ -81,10 +82,11 @@ def _learn_rotations(probe: Probe, layers: list[Attention], stream_limit: int) -
     # Dummy weights may give zeros or NaN, and their output is never read.
     is_dummy = probe.vllm_config.load_config.load_format == "dummy"
     rotations = {}
-    for name in (layer.layer_name for layer in layers):
+    for layer in layers:
+        name = layer.layer_name
         if name not in seen or len(seen[name][0]) != len(positions):
             raise UnsupportedRope(f"{name} does not run once for each token, so its rotation is unknown")
-        rotation, error_seen = best_fit(candidates, seen[name], positions)
+        rotation, error_seen = best_fit(_possible(candidates, layer), seen[name], positions)
         if error_seen > TOLERANCES[probe.model_config.dtype] and not is_dummy:
             raise UnsupportedRope(
                 f"what {name} receives depends on position in some way other than rotation, "
@@ -92,3 +94,15 @@ def _learn_rotations(probe: Probe, layers: list[Attention], stream_limit: int) -
             )
         rotations[name] = replace(rotation, turns=rotation.turns.to(probe.device))
     return rotations
+
+
+def _possible(candidates: list[Rotation], layer: AttentionLayer) -> list[Rotation]:
+    """A latent is absorbed into the query, so only the channels after it can turn."""
+    if not isinstance(layer, MLAAttention):
+        return candidates
+    size = layer.qk_rope_head_dim
+    if possible := [
+        rotation for rotation in candidates if rotation.at_end and 2 * len(rotation.turns) == size
+    ]:
+        return possible
+    raise UnsupportedRope(f"{layer.layer_name} has latent attention (MLA) without RoPE")

@@ -10,9 +10,10 @@ NO_ROTATION = Rotation(torch.zeros(0, dtype=torch.int64))
 
 
 def candidate_rotations(spectra: Iterable[torch.Tensor]) -> list[Rotation]:
-    """Both pairings of every set of frequencies that the model holds, and no rotation at all."""
+    """The model's sets of frequencies, in both pairings and at both ends of a head, and no rotation."""
     pairs = [_turns_of_pairs(turns.cpu()) for turns in spectra]
-    return [Rotation(turns, interleaved) for turns in pairs for interleaved in (False, True)] + [NO_ROTATION]
+    layouts = [(interleaved, at_end) for at_end in (False, True) for interleaved in (False, True)]
+    return [Rotation(turns, *layout) for turns in pairs for layout in layouts] + [NO_ROTATION]
 
 
 def _turns_of_pairs(turns: torch.Tensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from vllm_sink.worker.rope.spectrum import ExactCosSin, Spectrum, UnsupportedRop
 # The classes that do nothing but look up a row and rotate by it. A subclass may do more, so types must match.
 TABLE_ROPES = (
     stock.RotaryEmbedding,
+    stock.DeepseekScalingRotaryEmbedding,
     stock.DynamicNTKAlphaRotaryEmbedding,
     stock.DynamicNTKScalingRotaryEmbedding,
     stock.Gemma4RotaryEmbedding,
@@ -119,6 +120,7 @@ _STOCK = "vllm.model_executor.layers.rotary_embedding"
 # `ExactNativeRope` takes the place of these.
 RELIES_ON = (
     f"{_STOCK}.base:RotaryEmbedding",
+    f"{_STOCK}.deepseek_scaling_rope:DeepseekScalingRotaryEmbedding",
     f"{_STOCK}.mrope:MRotaryEmbedding",
     f"{_STOCK}.phi3_long_rope_scaled_rope:Phi3LongRoPEScaledRotaryEmbedding",
 )

@@ -13,10 +13,11 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.distributed import get_pp_group
 from vllm.forward_context import set_forward_context
 from vllm.lora.layers import BaseLayerWithLoRA
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.fused_moe import MoERunner
 
 from vllm_sink.compat.patch import Patch
+from vllm_sink.worker.layers import AttentionLayer
 from vllm_sink.worker.overriding import overriding
 from vllm_sink.worker.rope.spectrum import UnsupportedRope
 
@@ -42,7 +43,7 @@ class Probe:
     @torch.inference_mode()
     def run(self, positions: torch.Tensor) -> dict[str, list[torch.Tensor]]:
         """Each layer's query, and its key and value if it has its own, as `[positions, heads, channels]`."""
-        num_layers = sum(isinstance(module, Attention) for module in self.model.modules())
+        num_layers = sum(isinstance(module, AttentionLayer) for module in self.model.modules())
         with self._instrumented():
             for choice in self._module_choices():
                 for chunk in positions.split(self.vllm_config.scheduler_config.max_num_batched_tokens):
@@ -79,7 +80,7 @@ class Probe:
             for module in self.model.modules():
                 if stand_in := self._stand_in(module):
                     stack.enter_context(overriding(module, "forward", stand_in))
-                elif any(isinstance(child, Attention) for child in module.children()):
+                elif any(isinstance(child, AttentionLayer) for child in module.children()):
                     stack.enter_context(module.register_forward_pre_hook(self._level_input, with_kwargs=True))
             yield
 
@@ -87,6 +88,8 @@ class Probe:
         """Adapters and experts need a scheduled batch, or other ranks, and know nothing of positions."""
         if isinstance(module, Attention):
             return partial(self._record, module)
+        if isinstance(module, MLAAttention):
+            return partial(self._record_latent, module)
         if isinstance(module, BaseLayerWithLoRA):
             return module.base_layer
         if isinstance(module, MoERunner):
@@ -119,9 +122,23 @@ class Probe:
         inputs = [query.reshape(-1, layer.num_heads, layer.head_size)]
         if key is not None and value is not None and layer.kv_sharing_target_layer_name is None:
             inputs += [x.reshape(len(inputs[0]), layer.num_kv_heads, -1) for x in (key, value)]
-        self.seen[layer.layer_name].append([x.to("cpu", torch.float32, copy=True) for x in inputs])
+        self._keep(layer, inputs)
         shape = output_shape or (len(query), layer.num_heads * layer.head_size_v)
         return query.new_zeros(shape, dtype=output_dtype).view(-1, shape[-1])
+
+    def _record_latent(
+        self,
+        layer: MLAAttention,
+        q: torch.Tensor,
+        kv_c_normed: torch.Tensor,
+        k_pe: torch.Tensor,
+        **options: Any,
+    ) -> torch.Tensor:
+        self._keep(layer, [q, k_pe, kv_c_normed[:, None]])
+        return q.new_zeros(options["output_shape"])
+
+    def _keep(self, layer: AttentionLayer, inputs: list[torch.Tensor]) -> None:
+        self.seen[layer.layer_name].append([x.to("cpu", torch.float32, copy=True) for x in inputs])
 
 
 PATCH = Patch(
@@ -129,5 +146,8 @@ PATCH = Patch(
     "attention layers, adapters and experts.",
     retire_when="Each attention layer declares its rotation.",
     is_required=True,
-    changes=("vllm.model_executor.layers.attention.attention:Attention.forward",),
+    changes=(
+        "vllm.model_executor.layers.attention.attention:Attention.forward",
+        "vllm.model_executor.layers.attention.mla_attention:MLAAttention.forward",
+    ),
 )

@@ -1,0 +1,43 @@
+"""Runs vLLM's GPU backends for latent attention in CPU mode. Only their CUDA calls are substituted."""
+
+import torch
+
+from support.cpu_flash_attention import flash_attn_varlen_func as paged_attention
+
+# vLLM's is 65,536. This one makes the policy expand a few heads and a few requests at a time.
+WORKSPACE_TOKENS = 160
+
+
+def ragged_attention(*, q, k, v, out, cu_seqlens_k, fa_version, **options):
+    """Keys that lie one after another are a cache whose blocks hold one token."""
+    assert fa_version > 2 or v.shape == k.shape
+    table = (cu_seqlens_k[:-1, None] + torch.arange(options["max_seqlen_k"])).long()
+    out = q.new_empty(*q.shape[:2], v.shape[-1]) if out is None else out
+    cache = {"k": k[:, None], "v": v[:, None], "block_table": table, "seqused_k": cu_seqlens_k.diff()}
+    return paged_attention(q=q, out=out, softcap=0, s_aux=None, **cache, **options)
+
+
+def absorbed_attention(*, q, k, v, q_v, **options):
+    query, keys = torch.cat((q_v, q), dim=-1), torch.cat((v, k), dim=-1)
+    plain = {"window_size": (-1, -1), "softcap": 0, "s_aux": None}
+    return paged_attention(q=query, k=keys, v=v, out=q_v.new_empty(q_v.shape), **plain, **options)
+
+
+def use_latent_backend(name, flash_version):
+    """For `Engine(setup=...)`. Triton's kernel is interpreted."""
+    from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl, MLACommonMetadataBuilder
+    from vllm.v1.attention.backends import flash_attn
+    from vllm.v1.attention.backends.mla import flashattn_mla
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+    from vllm_sink.cpu.latent_attention import TorchLatentImpl
+    from vllm_sink.cpu.platform import TorchCpuPlatform
+
+    TorchCpuPlatform.get_attn_backend_cls = lambda *args, **kwargs: AttentionBackendEnum[name].get_path()
+    TorchCpuPlatform.num_compute_units = lambda *args: 4
+    MLACommonImpl.do_kv_cache_update = TorchLatentImpl.do_kv_cache_update
+    MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size = lambda *args: WORKSPACE_TOKENS
+    flash_attn.flash_attn_varlen_func = ragged_attention
+    flash_attn.get_flash_attn_version = lambda **kwargs: flash_version
+    flashattn_mla.flash_attn_varlen_func = absorbed_attention
+    flashattn_mla.flash_attn_supports_mla = lambda: True
