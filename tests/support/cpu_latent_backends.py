@@ -26,8 +26,7 @@ def absorbed_attention(*, q, k, v, q_v, **options):
 def use_latent_backend(name, flash_version):
     """For `Engine(setup=...)`. Triton's kernel is interpreted."""
     from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl, MLACommonMetadataBuilder
-    from vllm.v1.attention.backends import flash_attn
-    from vllm.v1.attention.backends.mla import flashattn_mla
+    from vllm.v1.attention.backends import fa_utils, flash_attn
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     from vllm_sink.cpu.latent_attention import TorchLatentImpl
@@ -39,5 +38,7 @@ def use_latent_backend(name, flash_version):
     MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size = lambda *args: WORKSPACE_TOKENS
     flash_attn.flash_attn_varlen_func = ragged_attention
     flash_attn.get_flash_attn_version = lambda **kwargs: flash_version
-    flashattn_mla.flash_attn_varlen_func = absorbed_attention
-    flashattn_mla.flash_attn_supports_mla = lambda: True
+    # The module of FlashAttention MLA has yet to import these.
+    fa_utils.get_scheduler_metadata = None
+    fa_utils.flash_attn_varlen_func = absorbed_attention
+    fa_utils.flash_attn_supports_mla = lambda: True
