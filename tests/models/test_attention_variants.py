@@ -14,9 +14,15 @@ SINKS, WINDOW = 5, 43
 LONG_PIN = 30
 POLICY = {"sink_tokens": SINKS, "window": WINDOW, "max_sink_tokens": LONG_PIN}
 QUICK = {"deepseek-v3"}
+ENGINE_OPTIONS = {
+    "llama4": {"override_generation_config": {"attn_temperature_tuning": True}},
+    # Stock vLLM gives this model's local layers one token less than Hugging Face does.
+    "mimo-v2": {"hf_overrides": {"sliding_window_size": 12}},
+}
 
 
-@pytest.mark.parametrize("family", VARIANTS)
+# Hugging Face's DeepSeek has no query scale.
+@pytest.mark.parametrize("family", [name for name in VARIANTS if name != "mistral-large-3"])
 def test_the_oracle_is_the_model_itself_while_the_text_fits(family):
     model, tokens = make_model(*VARIANTS[family]), random_tokens(SINKS + WINDOW)
     plain = model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
@@ -29,7 +35,7 @@ def test_the_oracle_is_the_model_itself_while_the_text_fits(family):
 def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
     model = save_model(tmp_path, *VARIANTS[family])
     prompts = [random_tokens(5 * TRAINED), random_tokens(2 * TRAINED, seed=1), random_tokens(30, seed=2)]
-    with Engine(model, POLICY, max_num_batched_tokens=200) as engine:
+    with Engine(model, POLICY, max_num_batched_tokens=200, **ENGINE_OPTIONS.get(family, {})) as engine:
         long, pinned, short = engine.generate(
             prompts, pins=[None, LONG_PIN, None], prompt_logprobs=0, max_tokens=4
         )

@@ -4,8 +4,11 @@ Each layer keeps a rolling cache of unrotated keys. For every new token it evict
 sinks, numbers what is left from 0, and rotates keys and query at those numbers, in float64.
 """
 
+import contextlib
 import functools
+import math
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from transformers import (
@@ -15,8 +18,19 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSeq2SeqLM,
 )
+from transformers.models.bloom.modeling_bloom import BloomAttention, build_alibi_tensor
 
-ADJACENT_PAIR_MODELS = {"gptj", "glm", "glm4", "cohere", "cohere2", "ernie4_5", "helium", "deepseek_v2"}
+ADJACENT_PAIR_MODELS = {
+    "gptj",
+    "glm",
+    "glm4",
+    "cohere",
+    "cohere2",
+    "ernie4_5",
+    "helium",
+    "deepseek_v2",
+    "llama4_text",
+}
 
 
 def auto_class_for(config):
@@ -71,10 +85,29 @@ def oracle_logprobs(
     implementation, config._attn_implementation = config._attn_implementation, "oracle"
     try:
         # At position 0 the model's own RoPE turns nothing, so attention receives unrotated queries and keys.
-        logits = model(tokens, position_ids=torch.zeros_like(tokens), use_cache=False).logits
+        with positions_left_to(attention, model):
+            logits = model(tokens, position_ids=torch.zeros_like(tokens), use_cache=False).logits
     finally:
         config._attn_implementation = implementation
     return logits[0].float().log_softmax(-1)
+
+
+def positions_left_to(attention, model):
+    """BLOOM takes no attention function, and Llama 4 and Falcon count positions by themselves."""
+
+    def bloom_forward(module, hidden_states, residual, **options):
+        output, _ = attention(module, *module._reshape(module.query_key_value(hidden_states)), None)
+        return module.dense(output.flatten(-2)) + residual, None
+
+    stack = contextlib.ExitStack()
+    for module in model.modules():
+        if isinstance(module, BloomAttention):
+            stack.enter_context(
+                mock.patch.object(module, "forward", functools.partial(bloom_forward, module))
+            )
+        for switch in {"attn_temperature_tuning", "use_alibi"} & vars(module).keys():
+            stack.enter_context(mock.patch.object(module, switch, False))
+    return stack
 
 
 def trained_length_of(config, rope_length):
@@ -94,8 +127,9 @@ def frequencies_of(model, rope_length):
     config = model.config.get_text_config()
     if config.model_type == "gptj":
         return {None: 1 / 10000 ** (torch.arange(0, config.rotary_dim, 2) / config.rotary_dim)}
-    module = getattr(model.get_decoder(), "rotary_emb", None)
-    if module is None:
+    decoder = model.model if model.config.model_type == "llama4_text" else model.get_decoder()
+    module = getattr(decoder, "rotary_emb", None)
+    if module is None or getattr(config, "alibi", False):
         return {None: torch.zeros(0)}
     module = type(module)(config)
     if isinstance(module.rope_type, dict):
@@ -127,30 +161,58 @@ class RollingAttention:
         key, value = (x.repeat_interleave(len(query) // len(key), dim=0) for x in (key, value))
         query = query * (query.shape[-1] ** -0.5 if scaling is None else scaling)
         sinks, window = self.layer_cache(module, options, num_tokens=query.shape[1])
+        chunk, slopes = self.layer_chunk(module), self.alibi_slopes(query)
 
         cache, outputs = [], []
         for token in range(query.shape[1]):
+            if chunk and token % chunk == 0:
+                cache.clear()
             cache.append(token)
             if len(cache) > sinks + window:
                 del cache[sinks]
             positions = torch.arange(len(cache)) if self.rerotate else torch.tensor(cache)
             keys = rotate(key[:, cache], positions)
-            scores = rotate(query[:, [token]], positions[-1:]) @ keys.mT
-            if self.rerotate and positions[-1] >= self.trained_length:
+            last = int(positions[-1])
+            place = min(last, self.trained_length - 1) if self.rerotate else last
+            scaled = query[:, [token]] * self.query_scale(module, place)
+            scores = rotate(scaled, positions[-1:]) @ keys.mT - slopes * (last - positions)
+            if place < last:
                 # Sinks that have left the window are never further away than the model was trained for.
                 left = max(0, len(cache) - window)
-                capped_query = rotate(query[:, [token]], torch.tensor([self.trained_length - 1]))
-                scores[..., :left] = capped_query @ keys[:, :left].mT
+                capped_query = rotate(scaled, torch.tensor([place]))
+                scores[..., :left] = capped_query @ keys[:, :left].mT - slopes * (place - positions[:left])
             outputs.append(_softmax(scores, options) @ value[:, cache])
         return torch.cat(outputs, dim=1).transpose(0, 1)[None].float().contiguous(), None
 
     def layer_cache(self, module, options, num_tokens):
         """Local layers keep their own window. One that every layer shares is just the model's context."""
+        if chunk := self.layer_chunk(module):
+            return 0, chunk
         own_window = options.get("sliding_window")
         has_global_layers = "full_attention" in (getattr(self.config, "layer_types", None) or ())
         if own_window and has_global_layers and own_window < self.trained_length:
             return 0, own_window
         return (0, num_tokens) if module.layer_idx in self.full_layers else (self.sink_tokens, self.window)
+
+    def layer_chunk(self, module):
+        """Llama 4's layers with RoPE forget everything at the start of each chunk."""
+        is_chunked = self.config.model_type == "llama4_text" and module.use_rope
+        return self.config.attention_chunk_size if is_chunked else None
+
+    def query_scale(self, module, position):
+        config = self.config
+        if scaling := getattr(config, "llama_4_scaling", None):
+            return 1 + scaling["beta"] * math.log1p(position // scaling["original_max_position_embeddings"])
+        if getattr(config, "attn_temperature_tuning", False) and not module.use_rope:
+            return 1 + config.attn_scale * math.log1p((position + 1) // config.floor_scale)
+        return 1
+
+    def alibi_slopes(self, query):
+        """What each head's score loses for each token of distance."""
+        if self.config.model_type != "bloom" and not getattr(self.config, "alibi", False):
+            return 0
+        slopes = build_alibi_tensor(torch.ones(1, 2), len(query), torch.float64)[..., 1:]
+        return slopes if self.config.model_type == "bloom" else slopes * query.shape[-1] ** -0.5
 
     def layer_frequencies(self, module):
         is_cohere_global = self.config.model_type == "cohere2" and module.sliding_window is None

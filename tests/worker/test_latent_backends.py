@@ -60,7 +60,7 @@ def test_a_window_without_a_whole_block_is_refused():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"kv_cache_dtype": "fp8"}, "a fp8 cache of latents.*Set --kv-cache-dtype"),
+        ({"kv_cache_dtype": "fp8"}, "latents .* as fp8.*Set --kv-cache-dtype"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculation on latent"),
         ({"enable_lora": True}, "LoRA on latent.*Drop --enable-lora"),
         ({"attention_backend": "FLASHMLA"}, "FLASHMLA attention backend.*Use FLASH_ATTN_MLA"),

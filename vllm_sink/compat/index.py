@@ -45,6 +45,7 @@ CPU_WORKER = (
     "cpu.delta_net",
     "cpu.lazy_buffers",
     "cpu.triton_attention",
+    "cpu.narrow_values",
 )
 CPU_KERNELS = ("cpu.interpreter", "cpu.step_kernels", "cpu.sampler_kernels", "cpu.staged_writes")
 

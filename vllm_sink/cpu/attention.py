@@ -54,14 +54,15 @@ class TorchPagedImpl(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         sinks: torch.Tensor | None = None,
     ) -> None:
-        if alibi_slopes is not None or attn_type != AttentionType.DECODER:
-            raise NotImplementedError("CPU mode serves causal decoders without ALiBi. Use a GPU.")
+        if attn_type != AttentionType.DECODER:
+            raise NotImplementedError("CPU mode serves only causal decoders. Use a GPU.")
         self.num_heads = num_heads
         self.head_size = head_size
         self.scale = scale
         self.num_kv_heads = num_kv_heads
         # As FlashAttention counts it: how far a query sees to the left and to the right.
         self.sliding_window = (-1, -1) if sliding_window is None else (sliding_window - 1, 0)
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self.kv_cache_dtype = kv_cache_dtype
         self.logits_soft_cap = logits_soft_cap
         self.learned_sink_logits = sinks
@@ -141,7 +142,11 @@ class TorchPagedImpl(AttentionImpl):
         else:
             query, (key, value) = query.float(), self._split(read.view(FP8).float())
             key, value = key * layer._k_scale.view(-1, 1, 1), value * layer._v_scale.view(-1, 1, 1)
-        return attend(query, key, value, keys.mask, self.scale, self.logits_soft_cap)
+        mask = keys.mask
+        if self.alibi_slopes is not None:
+            bias = self.alibi_slopes.view(query.shape[1], -1, 1) * keys.offsets
+            mask = bias if mask is None else bias + mask
+        return attend(query, key, value, mask, self.scale, self.logits_soft_cap)
 
     def _split(self, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Keys, and values as wide as they, which PyTorch's kernel needs. A latent is its own value."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,14 @@ class Keys:
     """`[sequences, 1, queries, keys]`, to be added to the scores."""
     num_parts: int
     """If more than one, there is one sequence, whose parts stand in the place of the sequences."""
+    positions: np.ndarray
+    query_positions: np.ndarray
+
+    @cached_property
+    def offsets(self) -> torch.Tensor:
+        """From each query to each key, shaped as the mask."""
+        offsets = (self.positions - self.query_positions).astype(np.float32)
+        return torch.from_numpy(offsets.reshape(len(offsets) * self.num_parts, 1, offsets.shape[1], -1))
 
 
 @dataclass
@@ -124,7 +133,9 @@ class Batch:
         last_seen = _last_seen(runs, positions, spans) if spans else positions
         last_positions = last_seen[:, -1:]
 
-        def keys_at(key_positions: np.ndarray, is_visible: np.ndarray, num_parts: int = 1) -> Keys:
+        def keys_at(
+            key_positions: np.ndarray, is_visible: np.ndarray, seen_from: np.ndarray, num_parts: int = 1
+        ) -> Keys:
             # A slot that no query sees may hold NaN, which a mask does not stop. The newest token's cannot.
             read = np.where(is_visible.any(axis=1, keepdims=True), key_positions, last_positions)
             columns, offsets = np.divmod(read, cache.block_size)
@@ -132,7 +143,7 @@ class Batch:
             cache_rows = blocks * cache.rows_a_block + offsets * cache.rows_a_token
             is_hidden = ~is_visible.reshape(len(runs) * num_parts, 1, num_queries, -1)
             mask = torch.from_numpy(is_hidden * HIDDEN) if is_hidden.any() else None
-            return Keys(torch.from_numpy(cache_rows.ravel()), mask, num_parts)
+            return Keys(torch.from_numpy(cache_rows.ravel()), mask, num_parts, key_positions, seen_from)
 
         starts = np.maximum(first_positions - (window - 1), 0)
         num_keys = int((last_positions - starts).max()) + 1
@@ -140,16 +151,18 @@ class Batch:
             max(1, min(torch.get_num_threads(), num_keys // MIN_PART_KEYS)) if positions.size == 1 else 1
         )
         recent = starts + np.arange(num_keys + -num_keys % num_parts)
-        in_window = keys_at(recent, (recent <= last_seen) & (recent > positions - window), num_parts)
+        in_window = keys_at(
+            recent, (recent <= last_seen) & (recent > positions - window), positions, num_parts
+        )
         tile = Tile(slice(first_token, first_token + len(runs) * num_queries), len(runs), in_window)
         if sinks is None:
             return tile
         pins = sinks.pins.numpy()[rows]
         num_left_window = np.minimum(pins, positions + 1 - window)
         if (most := num_left_window.max()) > 0:
-            tile.pinned = keys_at(np.arange(most), np.arange(most) < num_left_window)
-            last_cache_positions = np.minimum(pins + window, sinks.trained_length) - 1
-            by_index = torch.from_numpy(np.minimum(last_cache_positions - positions, 0).ravel())
+            in_cache = np.minimum(positions, np.minimum(pins + window, sinks.trained_length) - 1)
+            tile.pinned = keys_at(np.arange(most), np.arange(most) < num_left_window, in_cache)
+            by_index = torch.from_numpy((in_cache - positions).ravel())
             tile.turns = by_index if sinks.distances is None else -sinks.distances[tile.tokens]
         return tile
 

@@ -51,7 +51,6 @@ class Layout(NamedTuple):
     query_token_stride: int
     query_head_stride: int
     plain_token_stride: int
-    plain_head_stride: int
     output_token_stride: int
     output_head_stride: int
     cache_block_stride: int
@@ -211,6 +210,7 @@ def _score_keys(  # type: ignore[no-untyped-def]
 def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     plain_query,
     query,
+    plain_head_stride,
     kv_cache,
     block_table,
     query_starts,
@@ -293,7 +293,7 @@ def attend_to_sinks_kernel(  # type: ignore[no-untyped-def]
     )
     plain, slopes = None, None
     if plain_query is not None:
-        plain_rows = tokens.to(tl.int64) * LAYER.plain_token_stride + heads * LAYER.plain_head_stride
+        plain_rows = tokens.to(tl.int64) * LAYER.plain_token_stride + heads * plain_head_stride
         plain = _load_rows(plain_query + plain_rows, is_row, LAYER.plain_size, LAYER.plain_channels)
         plain = plain.to(turned.dtype)
     if alibi_slopes is not None:

@@ -147,7 +147,7 @@ class SinkLayer:
         """Write the layer's attention to `output`. `attend_to_window` launches the stock kernel.
 
         `query` and `output` are `[tokens, heads, channels]`, and `kv_cache` is
-        `[blocks, kv_heads, block_size, key | value]`. A latent cache holds only keys, which start with values.
+        `[blocks, kv_heads, block_size, key | value]`. A latent cache has keys alone, which start with values.
         """
         sinks = self._sinks
         if not isinstance(query, Query):
@@ -160,7 +160,18 @@ class SinkLayer:
         pins = sinks.pins if step.pins is None else step.pins
         batch = step.block_table, step.query_starts, step.seq_lens, step.narrow_lens, pins, sinks.distances
         layer = sinks.rotation.turns, self._alibi_slopes, *self._fp8_scales
-        inputs = *query, kv_cache, *batch, *layer, num_requests, step.max_query_len, int(step.has_edge)
+        # Some backends lay absorbed queries out by head, so this stride changes with the batch.
+        plain_head_stride = 0 if query.plain is None else query.plain.stride(1)
+        inputs = (
+            *query,
+            plain_head_stride,
+            kv_cache,
+            *batch,
+            *layer,
+            num_requests,
+            step.max_query_len,
+            int(step.has_edge),
+        )
         buffers = scratch.values, scratch.tops, scratch.sums
         own = None, *buffers, 0, 0
 
@@ -205,9 +216,9 @@ class SinkLayer:
         self, whole: Query, kv_cache: torch.Tensor, step: Step, output: torch.Tensor
     ) -> _Kernels:
         plain, query = whole
-        plain_strides, table_stride = (0, 0) if plain is None else plain.stride(), step.block_table.stride(0)
+        plain_stride, table_stride = 0 if plain is None else plain.stride(0), step.block_table.stride(0)
         cache_layout = kv_cache.stride(), kv_cache.shape[1], kv_cache.shape[2]
-        key = query.stride(), plain_strides, output.stride(), cache_layout, table_stride
+        key = query.stride(), plain_stride, output.stride(), cache_layout, table_stride
         if (kernels := self._kernels.get(key)) is not None:
             return kernels
         sinks, (_, num_heads, head_size) = self._sinks, query.shape
@@ -236,8 +247,7 @@ class SinkLayer:
             block_size=kv_cache.shape[2],
             query_token_stride=query.stride(0),
             query_head_stride=query.stride(1),
-            plain_token_stride=plain_strides[0],
-            plain_head_stride=plain_strides[1],
+            plain_token_stride=plain_stride,
             output_token_stride=output.stride(0),
             output_head_stride=output.stride(1),
             cache_block_stride=kv_cache.stride(0),

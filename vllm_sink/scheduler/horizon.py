@@ -25,6 +25,9 @@ def configured_reach(model_config: ModelConfig, policy: SinkPolicy) -> int | Non
     config = model_config.hf_text_config
     if policy.full_layers or model_config.is_hybrid or any(hasattr(config, name) for name in _LOOP_SETTINGS):
         return None
+    if model_config.attention_chunk_size:
+        # A cut would move the edges of its chunks.
+        return None
     local = model_config.get_sliding_window() or policy.window
     num_local = list(getattr(config, "layer_types", None) or ()).count("sliding_attention")
     num_others = model_config.get_total_num_hidden_layers() - num_local

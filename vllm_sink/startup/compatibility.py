@@ -6,12 +6,12 @@ from importlib.metadata import version
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
-from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_sink.compat.check import check_vllm
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
 from vllm_sink.policy import PolicyError, SinkPolicy
-from vllm_sink.startup.model_support import find_model_conflicts
+from vllm_sink.startup.backends import usable_backends
+from vllm_sink.startup.model_support import find_model_conflicts, shared_window
 from vllm_sink.startup.speculation import find_speculation_conflicts
 
 VERSION_KEY = "kv_policy_plugin_version"
@@ -39,14 +39,6 @@ def check_device() -> None:
             "--kv-policy sink needs an NVIDIA or AMD GPU, and vLLM found none. "
             f"To try it on a CPU, set {CPU_MODE_VARIABLE}=1."
         )
-
-
-def usable_backends(is_latent: bool = False) -> list[AttentionBackendEnum]:
-    """In order of preference. On AMD GPUs vLLM has no paged FlashAttention."""
-    if is_latent:
-        return [AttentionBackendEnum[name] for name in ("FLASH_ATTN_MLA", "CUTLASS_MLA", "TRITON_MLA")]
-    flash = [] if current_platform.is_rocm() else [AttentionBackendEnum.FLASH_ATTN]
-    return [*flash, AttentionBackendEnum.TRITON_ATTN]
 
 
 def check_engine(vllm_config: VllmConfig, policy: SinkPolicy) -> None:
@@ -79,7 +71,7 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
     if scheduler.scheduler_cls is not None:
         yield "another scheduler, because it brings its own", "Drop --scheduler-cls"
     yield from find_model_conflicts(config)
-    backends = usable_backends(config.model_config.use_mla)
+    backends = usable_backends(config.model_config)
     if (backend := config.attention_config.backend) not in (None, *backends):
         names = " or ".join(usable.name for usable in backends)
         yield f"the {backend.name} attention backend, which would ignore the pin", f"Use {names}"
@@ -90,7 +82,7 @@ def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[st
     for fusion in ATTENTION_FUSIONS:
         if getattr(config.compilation_config.pass_config, fusion):
             yield f"the compilation pass {fusion}, which bypasses its attention", "Turn the pass off"
-    if cache.sliding_window is not None and policy.cache > cache.sliding_window:
+    if shared_window(config) is not None and policy.cache > cache.sliding_window:
         yield (
             f"a cache of {policy.cache} tokens, as all layers of this model see only {cache.sliding_window}",
             f"Set --kv-window to at most {cache.sliding_window - policy.sink_tokens}",

@@ -5,7 +5,7 @@ from vllm.config import VllmConfig
 from vllm_sink.policy import PolicyError, Settings
 from vllm_sink.startup.compatibility import VERSION_KEY, check_engine, plugin_version
 from vllm_sink.startup.media import configure_media
-from vllm_sink.startup.model_support import trained_length
+from vllm_sink.startup.model_support import settle_temperature_tuning, trained_length
 
 SINK_WORKERS = {
     "vllm.v1.worker.gpu_worker.Worker": "vllm_sink.worker.worker.SinkWorker",
@@ -21,6 +21,7 @@ def apply_policy(config: VllmConfig, settings: Settings) -> None:
     )
     check_engine(config, policy)
     configure_media(model)
+    settle_temperature_tuning(model)
     # A copy, so that the user's dict can configure another engine. The version keys vLLM's compile cache.
     config.additional_config = {
         **config.additional_config,

@@ -8,6 +8,7 @@ from vllm.transformers_utils.config import iter_rope_parameters
 from vllm_sink.policy import PolicyError
 
 _SPARSE_SETTINGS = ("index_topk", "compress_ratios")
+_UNTUNED_LENGTH = 32768
 
 
 def refusal(model_config: ModelConfig, cause: str) -> PolicyError:
@@ -46,6 +47,34 @@ def _length_covered(rope: dict, declared: int, cache: int, model_type: str) -> i
     return declared
 
 
+def scales_queries(model_config: ModelConfig) -> bool:
+    """Whether the model may multiply each query by a factor that grows with its position."""
+    config = model_config.hf_text_config
+    return bool(getattr(config, "llama_4_scaling", None)) or hasattr(config, "attn_temperature_tuning")
+
+
+def settle_temperature_tuning(model_config: ModelConfig) -> None:
+    """Llama 4 turns it on by `max_model_len`. Call this before that is raised to the stream limit."""
+    if hasattr(model_config.hf_text_config, "attn_temperature_tuning"):
+        given = model_config.try_get_generation_config().get("attn_temperature_tuning")
+        default = model_config.max_model_len > _UNTUNED_LENGTH if given is None else given
+        overrides = model_config.override_generation_config
+        model_config.override_generation_config = {"attn_temperature_tuning": default, **overrides}
+
+
+def has_narrow_values(model_config: ModelConfig) -> bool:
+    """Whether values are cached with fewer channels than keys."""
+    config = model_config.hf_text_config
+    value_size = getattr(config, "v_head_dim", None)
+    return not hasattr(config, "kv_lora_rank") and value_size not in (None, model_config.get_head_size())
+
+
+def shared_window(config: VllmConfig) -> int | None:
+    """The window that all layers have, if any. MiMo-V2's config can pass for one until it is loaded."""
+    has_global_layers = 0 in (getattr(config.model_config.hf_text_config, "hybrid_layer_pattern", None) or ())
+    return None if has_global_layers else config.cache_config.sliding_window
+
+
 def check_model(model_config: ModelConfig) -> None:
     """Refuse a model that cannot be served exactly."""
     if cause := _unsupported_trait(model_config):
@@ -61,11 +90,14 @@ def find_model_conflicts(config: VllmConfig) -> Iterator[tuple[str, str]]:
             "speculation on latent attention (MLA), which is not tested with it",
             "Drop --speculative-config",
         )
-    if not config.model_config.use_mla:
-        return
-    if (cache_dtype := config.cache_config.cache_dtype) not in ("auto", "float16", "bfloat16"):
-        yield f"a {cache_dtype} cache of latents (MLA), which it cannot read", "Set --kv-cache-dtype bfloat16"
-    if config.lora_config is not None:
+    model, cache_dtype = config.model_config, config.cache_config.cache_dtype
+    if cache_dtype not in ("auto", "float16", "bfloat16") and (model.use_mla or has_narrow_values(model)):
+        content = "latents (MLA)" if model.use_mla else "values narrower than keys"
+        yield (
+            f"{content} cached as {cache_dtype}, which is not tested with it",
+            "Set --kv-cache-dtype bfloat16",
+        )
+    if model.use_mla and config.lora_config is not None:
         yield "LoRA on latent attention (MLA), as it expands latents without adapters", "Drop --enable-lora"
 
 
@@ -76,8 +108,7 @@ def _unsupported_trait(model_config: ModelConfig) -> str | None:
         "it is an encoder-decoder model": model_config.is_encoder_decoder,
         "its attention is not causal": model_config.is_diffusion or not getattr(config, "is_causal", True),
         "it has no attention layers, so its memory is constant already": model_config.is_attention_free,
-        "it uses ALiBi, whose bias on pinned tokens would grow with the stream": model_config.uses_alibi,
-        "its sparse attention picks from the whole history, by an index that the policy cannot evict from": any(
+        "its sparse attention picks tokens from the whole history, which a window would override": any(
             getattr(config, setting, None) for setting in _SPARSE_SETTINGS
         ),
         "it mixes latent attention (MLA) with recurrent layers or M-RoPE, which is not tested with it": (
@@ -96,4 +127,9 @@ def _has_relative_positions(model_config: ModelConfig) -> bool:
     settings = model_config.hf_text_config.to_dict()
     names_rope = any(value and ("rope" in key or "rotary" in key) for key, value in settings.items())
     # ChatGLM's config may leave RoPE unmentioned.
-    return names_rope or model_config.is_hybrid or settings.get("model_type") == "chatglm"
+    has_rope = names_rope or settings.get("model_type") == "chatglm"
+    return has_rope or model_config.uses_alibi or model_config.is_hybrid
+
+
+# `settle_temperature_tuning` copies its rule.
+RELIES_ON = ("vllm.model_executor.models.llama4:Llama4ForCausalLM.__init__",)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from vllm.config import ModelConfig, VllmConfig
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, MLAAttention
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionBackend, AttentionType
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
@@ -14,7 +14,7 @@ from vllm_sink.compat.patch import Patch
 from vllm_sink.kernels.sink_layer import Sinks
 from vllm_sink.policy import PolicyError, SinkPolicy
 from vllm_sink.scheduler.block_manager import SinkManager
-from vllm_sink.startup.compatibility import usable_backends
+from vllm_sink.startup.backends import usable_backends
 from vllm_sink.worker.attention.latent import latent_backend
 from vllm_sink.worker.attention.pinning import Workspace
 from vllm_sink.worker.layers import AttentionLayer
@@ -56,6 +56,11 @@ def convert_model(
     ]
     for layer in layers:
         _check_layer(layer, model_config)
+        if type(layer) is ChunkedLocalAttention:
+            # It attends as before, within its chunk, which a window of that size always holds.
+            chunk = layer.attention_chunk_size
+            layer.get_kv_cache_config = functools.partial(_layer_config, layer, chunk, None)
+            continue
         if not is_draft and _is_kept_whole(layer, policy):
             continue
         layer.attn_backend = _sink_backend(layer, conversion)
@@ -74,23 +79,24 @@ def convert_model(
             layer.impl.__class__ = layer.attn_backend.get_impl_cls()
             layer.impl.pin(layer, sinks, conversion.workspace, vllm_config)
         sink_tokens = policy.sink_tokens if is_global else None
-        layer.get_kv_cache_config = functools.partial(_layer_config, layer, sink_tokens)
+        layer.get_kv_cache_config = functools.partial(_layer_config, layer, layer.sliding_window, sink_tokens)
 
 
 def _check_layer(layer: AttentionLayer, model_config: ModelConfig) -> None:
     is_plain_latent = type(layer) is MLAAttention and not layer.use_sparse and layer.sliding_window is None
-    if not is_plain_latent and type(layer).get_kv_cache_config is not Attention.get_kv_cache_config:
+    has_plain_cache = type(layer).get_kv_cache_config is Attention.get_kv_cache_config
+    if not (has_plain_cache or is_plain_latent or type(layer) is ChunkedLocalAttention):
         raise PolicyError(
             f"{layer.layer_name} is a {type(layer).__name__}, whose KV cache the sink policy cannot manage. "
             "Serve this model without --kv-policy sink."
         )
-    if (
-        getattr(layer.impl, "alibi_slopes", None) is not None
-        or getattr(layer.impl, "chunk_lookback", -1) >= 0
-    ):
+    # The backend has been chosen for what the config says.
+    has_stray_alibi = getattr(layer.impl, "alibi_slopes", None) is not None and not model_config.uses_alibi
+    has_root_alibi = getattr(layer.impl, "use_alibi_sqrt", False)
+    if has_stray_alibi or has_root_alibi or getattr(layer.impl, "chunk_lookback", -1) >= 0:
         raise PolicyError(
-            f"{layer.layer_name} biases or masks its scores by position (ALiBi or chunks), which the sink "
-            "kernel does not. Serve this model without --kv-policy sink."
+            f"{layer.layer_name} biases or masks its scores by position in a way that the sink kernel does "
+            "not. Serve this model without --kv-policy sink."
         )
     if model_config.is_mm_prefix_lm and getattr(layer, "doc_range_segments", False):
         raise PolicyError(
@@ -123,9 +129,8 @@ def _is_kept_whole(layer: AttentionLayer, policy: SinkPolicy) -> bool:
 def _sink_backend(layer: AttentionLayer, conversion: Conversion) -> type[AttentionBackend]:
     if type(layer.impl) in conversion.backends:
         return conversion.backends[type(layer.impl)]
-    is_latent = isinstance(layer, MLAAttention)
-    names = [backend.name for backend in usable_backends(is_latent)]
-    if is_latent and layer.attn_backend.get_name() in names:
+    names = [backend.name for backend in usable_backends(conversion.vllm_config.model_config)]
+    if isinstance(layer, MLAAttention) and layer.attn_backend.get_name() in names:
         return latent_backend(layer.attn_backend)
     raise PolicyError(
         f"{layer.layer_name} runs on {type(layer.impl).__name__}, which would ignore the pinned tokens. "
@@ -134,10 +139,10 @@ def _sink_backend(layer: AttentionLayer, conversion: Conversion) -> type[Attenti
 
 
 def _layer_config(
-    layer: AttentionLayer, sink_tokens: int | None, vllm_config: VllmConfig
+    layer: AttentionLayer, window: int, sink_tokens: int | None, vllm_config: VllmConfig
 ) -> KVCacheLayerConfig:
     spec = type(layer).get_kv_cache_config(layer, vllm_config).spec
-    return SinkManager.layer_config(spec, sliding_window=layer.sliding_window, sink_tokens=sink_tokens)
+    return SinkManager.layer_config(spec, sliding_window=window, sink_tokens=sink_tokens)
 
 
 PATCH = Patch(
@@ -148,6 +153,7 @@ PATCH = Patch(
     changes=(
         "vllm.model_executor.layers.attention.attention:Attention.__init__",
         "vllm.model_executor.layers.attention.attention:Attention.get_kv_cache_config",
+        "vllm.model_executor.layers.attention.chunked_local_attention:ChunkedLocalAttention",
         "vllm.model_executor.layers.attention.mla_attention:MLAAttention.__init__",
         "vllm.model_executor.layers.attention.mla_attention:MLAAttention.get_kv_cache_config",
     ),

@@ -8,6 +8,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_sink.worker.attention.latent import LatentBuilder
+from vllm_sink.worker.warm_up import ladder
 
 
 @torch.inference_mode()
@@ -15,12 +16,15 @@ def warm_up_latent_layers(runner: GPUModelRunner) -> None:
     layers = runner.vllm_config.compilation_config.static_forward_context
     for group in (group for groups in runner.attn_groups for group in groups):
         if isinstance(builder := group.get_metadata_builder(), LatentBuilder):
-            # One absorbed query and one expanded, each past the window.
-            for query_len in {1, min(builder.max_absorbed_query_len + 1, runner.max_num_tokens)}:
-                seq_len = min(builder.window + query_len, runner.max_model_len)
-                metadata = group.build_metadata(_lone_request(runner, group, query_len, seq_len))
-                for name in group.layer_names:
-                    _attend(layers[name], metadata, query_len)
+            first, *_ = group_layers = [layers[name] for name in group.layer_names]
+            # Each layer needs one absorbed query and one expanded. The stock kernels are shared.
+            of_each = {1, min(builder.max_absorbed_query_len + 1, runner.max_num_tokens)}
+            of_first = ladder(runner.max_num_tokens) if first.impl.prefill.flash_version == 4 else ()
+            for query_len in sorted(of_each.union(of_first)):
+                if (seq_len := min(builder.window + query_len, runner.max_model_len)) >= query_len:
+                    metadata = group.build_metadata(_lone_request(runner, group, query_len, seq_len))
+                    for layer in group_layers if query_len in of_each else [first]:
+                        _attend(layer, metadata, query_len)
 
 
 def _lone_request(

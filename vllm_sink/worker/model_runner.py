@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
+from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -11,6 +13,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import SinkPolicy
 from vllm_sink.scheduler.block_manager import is_pinning
+from vllm_sink.startup.model_support import scales_queries
 from vllm_sink.worker.block_tables import Pins, SinkBlockTables
 from vllm_sink.worker.latent_warm_up import warm_up_latent_layers
 from vllm_sink.worker.media_positions import MediaPositions
@@ -31,6 +34,10 @@ class SinkModelRunner(GPUModelRunner):
         if (model := vllm_config.model_config).uses_mrope:
             sizes = model.mrope_num_dims, self.max_num_reqs, self.max_num_tokens
             self.media_positions = MediaPositions(policy, *sizes, device)
+        self.cache_ends: torch.Tensor | None = None
+        # A full layer sees true positions, so its scale would have to follow them.
+        if scales_queries(model) and not policy.full_layers:
+            self.cache_ends = torch.zeros(self.max_num_tokens, dtype=torch.int64, device=device)
         if speculator_class := SINK_SPECULATORS.get(type(self.speculator)):
             self.speculator.__class__ = speculator_class
 
@@ -78,7 +85,11 @@ class SinkModelRunner(GPUModelRunner):
 
     def prepare_inputs(self, *args: Any, **kwargs: Any) -> InputBatch:
         batch = super().prepare_inputs(*args, **kwargs)
-        self.pins.by_row_on_host[: batch.num_reqs] = self.pins.by_slot.np[batch.idx_mapping_np]
+        pins = self.pins.by_row_on_host[: batch.num_reqs] = self.pins.by_slot.np[batch.idx_mapping_np]
+        if self.cache_ends is not None:
+            by_row = np.minimum(pins + self.sink_policy.window, self.sink_policy.trained_length) - 1
+            by_token = by_row.repeat(batch.num_scheduled_tokens[: batch.num_reqs])
+            async_tensor_h2d(by_token, out=self.cache_ends[: len(by_token)])
         if self.media_positions:
             self.media_positions.send_chunks(batch)
         return batch

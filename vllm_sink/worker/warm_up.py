@@ -82,8 +82,8 @@ class AttentionWarmUp:
 
     def _shapes(self, window: int) -> Iterator[Shape]:
         stream_limit = self._runner.max_model_len
-        query_lens = {*_ladder(min(self._max_tokens, stream_limit)), *range(1, self._decode_len + 1)}
-        for requests, query_len in itertools.product(_ladder(self._max_requests), query_lens):
+        query_lens = {*ladder(min(self._max_tokens, stream_limit)), *range(1, self._decode_len + 1)}
+        for requests, query_len in itertools.product(ladder(self._max_requests), query_lens):
             # One long query among decodes, and every query as long as there is room for.
             fewest, most = query_len + requests - 1, min(query_len * requests, self._max_tokens)
             if fewest > most:
@@ -134,7 +134,7 @@ def _compiles_on_demand(layer: Attention) -> bool:
     return isinstance(layer.impl, TritonAttentionImpl) or layer.impl.vllm_flash_attn_version == 4
 
 
-def _ladder(most: int) -> list[int]:
+def ladder(most: int) -> list[int]:
     """Kernels change at powers of two. Triton also tells multiples of 16 from other numbers."""
     powers = [2**exponent for exponent in range(most.bit_length())]
     return sorted({min(n, most) for power in powers for n in (power, power + 1)} | {most})

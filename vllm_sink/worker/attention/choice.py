@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
@@ -14,22 +15,29 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from vllm_sink.compat.patch import Patch
 from vllm_sink.policy import PolicyError
-from vllm_sink.startup.compatibility import usable_backends
+from vllm_sink.startup.backends import usable_backends
 from vllm_sink.worker.overriding import overriding
 
 logger = init_logger("vllm.sink")
 
 
 @contextmanager
-def choosing_backends() -> Iterator[None]:
-    choose = functools.partial(_choose, current_platform.get_attn_backend_cls)
+def choosing_backends(config: VllmConfig) -> Iterator[None]:
+    # Layers that ask the platform have values as wide as their keys.
+    usable = [backend for backend in usable_backends(config.model_config) if "DIFFKV" not in backend.name]
+    choose = functools.partial(_choose, current_platform.get_attn_backend_cls, usable)
     with overriding(current_platform, "get_attn_backend_cls", choose):
         yield
 
 
-def _choose(validate: Callable[..., str], selected: AttentionBackendEnum | None, **layer: Any) -> str:
+def _choose(
+    validate: Callable[..., str],
+    usable: list[AttentionBackendEnum],
+    selected: AttentionBackendEnum | None,
+    **layer: Any,
+) -> str:
     refusals = []
-    for backend in usable_backends(layer["attn_selector_config"].use_mla) if selected is None else [selected]:
+    for backend in usable if selected is None else [selected]:
         try:
             path = validate(backend, **layer)
             if backend == AttentionBackendEnum.FLASH_ATTN:

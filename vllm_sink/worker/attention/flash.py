@@ -14,6 +14,7 @@ from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionMetadata,
     FlashAttentionMetadataBuilder,
 )
+from vllm.v1.attention.backends.flash_attn_diffkv import FlashAttentionDiffKVBackend, FlashAttentionDiffKVImpl
 
 from vllm_sink.compat.patch import Patch
 from vllm_sink.kernels.sink_layer import Parts
@@ -35,6 +36,7 @@ class SinkFlashAttentionImpl(PinningImpl, FlashAttentionImpl):
         output: torch.Tensor,
     ) -> Parts:
         """The stock causal call, but for the window and the log-sum-exp."""
+        assert self.alibi_slopes is None, "start-up refuses ALiBi on this backend"
         keys, values = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
         descale_shape = (metadata.query_start_loc.shape[0] - 1, self.num_kv_heads)
         query_descale = None
@@ -98,9 +100,20 @@ class SinkFlashAttentionBackend(FlashAttentionBackend):
         return SinkFlashAttentionBuilder
 
 
-# `attend_to_window` copies its causal call.
+class SinkFlashDiffKVImpl(SinkFlashAttentionImpl, FlashAttentionDiffKVImpl):
+    """For values that are narrower than keys."""
+
+
+class SinkFlashDiffKVBackend(SinkFlashAttentionBackend, FlashAttentionDiffKVBackend):
+    @staticmethod
+    def get_impl_cls() -> type[SinkFlashDiffKVImpl]:
+        return SinkFlashDiffKVImpl
+
+
+# `attend_to_window` copies the causal call.
 RELIES_ON = (
     "vllm.v1.attention.backends.flash_attn:FlashAttentionImpl.forward",
+    "vllm.v1.attention.backends.flash_attn_diffkv:FlashAttentionDiffKVImpl.forward",
     "vllm.v1.attention.backends.flash_attn:_make_mm_prefix_mask_mod",
 )
 PATCH = Patch(

@@ -148,7 +148,10 @@ def latent_backend(stock: type[AttentionBackend]) -> type[AttentionBackend]:
     """Made when it is needed, because importing some stock backends takes GPU memory."""
     impl, builder = (
         type(f"Sink{base.__name__}", (mixin, base), {})
-        for mixin, base in ((LatentPinningImpl, stock.get_impl_cls()), (LatentBuilder, stock.get_builder_cls()))
+        for mixin, base in (
+            (LatentPinningImpl, stock.get_impl_cls()),
+            (LatentBuilder, stock.get_builder_cls()),
+        )
     )
     members = {"get_impl_cls": staticmethod(lambda: impl), "get_builder_cls": staticmethod(lambda: builder)}
     return type(f"Sink{stock.__name__}", (stock,), members)

@@ -32,13 +32,17 @@ class PinningImpl(AttentionImpl):
         """Takes the place of `__init__`, since the model has built its layers already."""
         scheduler = config.scheduler_config
         max_decode_tokens = scheduler.max_num_seqs * max_decode_query_len(config)
-        workspace.sink_parts.reserve(parts_to_reserve(self.num_heads, max_decode_tokens), self.head_size)
+        workspace.sink_parts.reserve(parts_to_reserve(self.num_heads, max_decode_tokens), layer.head_size_v)
         is_fp8 = layer.kv_cache_torch_dtype.itemsize == 1
         scales = tuple(
             scale if is_fp8 else None for scale in (layer._q_scale, layer._k_scale, layer._v_scale)
         )
         self.pinned = sinks
-        self._sink_layer = SinkLayer(sinks, workspace.sink_parts, self.scale, self.logits_soft_cap, scales)
+        if self.alibi_slopes is not None:
+            self.alibi_slopes = self.alibi_slopes.to(sinks.pins.device)
+        self._sink_layer = SinkLayer(
+            sinks, workspace.sink_parts, self.scale, self.logits_soft_cap, scales, self.alibi_slopes
+        )
 
     def forward(
         self,

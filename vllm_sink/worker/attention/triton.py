@@ -17,7 +17,12 @@ from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionMetadata,
     TritonAttentionMetadataBuilder,
 )
-from vllm.v1.attention.ops import triton_unified_attention as operators
+from vllm.v1.attention.backends.triton_attn_diffkv import (
+    TritonAttentionDiffKVBackend,
+    TritonAttentionDiffKVImpl,
+    TritonAttentionDiffKVMetadataBuilder,
+)
+from vllm.v1.attention.ops import triton_unified_attention, triton_unified_attention_diffkv
 
 from vllm_sink.compat.patch import Patch
 from vllm_sink.kernels.sink_layer import Parts, Scratch, Sinks, Step
@@ -31,8 +36,8 @@ class _UnfinishedAttention:
 
     parts: Parts
 
-    def __init__(self, scratch: Scratch) -> None:
-        self._kernel, self._scratch = operators.kernel_unified_attention, scratch
+    def __init__(self, kernel: Any, scratch: Scratch) -> None:
+        self._kernel, self._scratch = kernel, scratch
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return lambda **arguments: self._launch(grid, arguments)
@@ -55,6 +60,9 @@ class _NoKernel:
 
 
 class SinkTritonImpl(PinningImpl, TritonAttentionImpl):
+    _operators = triton_unified_attention
+    _first_kernel, _second_kernel = "kernel_unified_attention", "reduce_segments"
+
     def pin(self, layer: Attention, sinks: Sinks, workspace: Workspace, config: VllmConfig) -> None:
         super().pin(layer, sinks, workspace, config)
         scheduler = config.scheduler_config
@@ -62,8 +70,10 @@ class SinkTritonImpl(PinningImpl, TritonAttentionImpl):
         max_tokens = scheduler.max_num_batched_tokens + scheduler.max_num_seqs * (
             max_decode_query_len(config) - 1
         )
-        workspace.stock_parts.reserve(max_tokens * self.num_heads, self.head_size)
-        self._attention = _UnfinishedAttention(workspace.stock_parts)
+        workspace.stock_parts.reserve(max_tokens * self.num_heads, layer.head_size_v)
+        self._attention = _UnfinishedAttention(
+            getattr(self._operators, self._first_kernel), workspace.stock_parts
+        )
 
     def attend_to_window(
         self,
@@ -75,10 +85,10 @@ class SinkTritonImpl(PinningImpl, TritonAttentionImpl):
     ) -> Parts:
         with (
             overriding(self, "sliding_window", stock_window(metadata.sink_step, self.pinned.window)),
-            overriding(operators, "kernel_unified_attention", self._attention),
-            overriding(operators, "reduce_segments", _NoKernel()),
+            overriding(self._operators, self._first_kernel, self._attention),
+            overriding(self._operators, self._second_kernel, _NoKernel()),
         ):
-            TritonAttentionImpl.forward(self, layer, query, None, None, kv_cache, metadata, output)
+            super(PinningImpl, self).forward(layer, query, None, None, kv_cache, metadata, output)
         return self._attention.parts
 
 
@@ -99,12 +109,43 @@ class SinkTritonBackend(TritonAttentionBackend):
         return SinkTritonBuilder
 
 
+class SinkTritonDiffKVImpl(SinkTritonImpl, TritonAttentionDiffKVImpl):
+    """For values that are narrower than keys."""
+
+    _operators = triton_unified_attention_diffkv
+    _first_kernel, _second_kernel = "kernel_unified_attention_diffkv", "kernel_reduce_segments_diffkv"
+
+
+class SinkTritonDiffKVBuilder(SinkTritonBuilder, TritonAttentionDiffKVMetadataBuilder):
+    pass
+
+
+class SinkTritonDiffKVBackend(TritonAttentionDiffKVBackend):
+    @staticmethod
+    def get_impl_cls() -> type[SinkTritonDiffKVImpl]:
+        return SinkTritonDiffKVImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[SinkTritonDiffKVBuilder]:
+        return SinkTritonDiffKVBuilder
+
+
 _OPERATORS = "vllm.v1.attention.ops.triton_unified_attention"
-# It launches the two kernels, by the argument names used above.
-RELIES_ON = (f"{_OPERATORS}:unified_attention",)
+RELIES_ON = (
+    # These launch the two kernels, by the argument names used above.
+    f"{_OPERATORS}:unified_attention",
+    f"{_OPERATORS}_diffkv:unified_attention_diffkv",
+    # The sink kernel counts ALiBi as this does.
+    "vllm.v1.attention.ops.triton_attention_helpers:apply_alibi_to_score",
+)
 PATCH = Patch(
     reason="vLLM's Triton attention returns no log-sum-exp.",
     retire_when="It can return one.",
     is_required=True,
-    changes=(f"{_OPERATORS}:kernel_unified_attention", f"{_OPERATORS}:reduce_segments"),
+    changes=(
+        f"{_OPERATORS}:kernel_unified_attention",
+        f"{_OPERATORS}:reduce_segments",
+        f"{_OPERATORS}_diffkv:kernel_unified_attention_diffkv",
+        f"{_OPERATORS}_diffkv:kernel_reduce_segments_diffkv",
+    ),
 )
