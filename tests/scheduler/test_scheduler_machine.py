@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -28,6 +29,10 @@ seen = Counter()
 
 
 class Traffic(RuleBasedStateMachine):
+    def __init__(self, is_parking):
+        super().__init__()
+        self.is_parking = is_parking
+
     @initialize(
         window=st.sampled_from([1, 9, 16]),
         local_window=st.sampled_from([None, 6]),
@@ -35,8 +40,9 @@ class Traffic(RuleBasedStateMachine):
         is_async=st.booleans(),
         order=st.sampled_from(["fcfs", "priority"]),
         is_caching=st.sampled_from([True, True, False]),
+        host_blocks=st.sampled_from([8, 200, 5000]),
     )
-    def start(self, window, local_window, spare_blocks, is_async, order, is_caching):
+    def start(self, window, local_window, spare_blocks, is_async, order, is_caching, host_blocks):
         in_flight = CHUNK * (1 + is_async)
         self.window_bounds = [
             cdiv(size - 1 + in_flight, BLOCK_SIZE) + 1 for size in (window, local_window) if size
@@ -51,8 +57,11 @@ class Traffic(RuleBasedStateMachine):
             max_num_batched_tokens=CHUNK,
             async_scheduling=is_async,
             scheduling_policy=order,
-            enable_prefix_caching=is_caching,
+            enable_prefix_caching=is_caching or self.is_parking,
+            host_blocks=host_blocks if self.is_parking else 0,
         )
+        if self.is_parking:
+            self.simulation.copies.failure_rate = 0.1
         self.scheduler = self.simulation.scheduler
         self.requests = []
         self.pins = {}
@@ -87,9 +96,23 @@ class Traffic(RuleBasedStateMachine):
         self.scheduler.finish_requests(request_ids[which % len(request_ids)], RequestStatus.FINISHED_ABORTED)
         self.check()
 
+    @precondition(lambda self: self.is_parking)
     @rule()
-    def preempt_all_and_drop_the_cache(self):
-        assert self.scheduler.reset_prefix_cache(reset_running_requests=True)
+    def abort_a_load(self):
+        for _ in range(40):
+            for job, _ in self.simulation.copies.loads.values():
+                seen["aborted loads"] += len(
+                    self.scheduler.finish_requests(job.req_id, RequestStatus.FINISHED_ABORTED)
+                )
+                return
+            self.run(1)
+
+    @rule(with_host=st.sampled_from([False, False, True]))
+    def preempt_all_and_drop_the_cache(self, with_host):
+        if self.is_parking:
+            # Beside a connector, vLLM can do this only when no load or step is in flight.
+            self.finish_all()
+        assert self.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=with_host)
         self.check()
 
     @rule(count=st.integers(1, 40))
@@ -122,25 +145,38 @@ class Traffic(RuleBasedStateMachine):
                     pinned.update(held[:head])
                     pinning_group.update(held)
                     absent[request_id] = len(blocks) - len(held)
+        holders.update(block.block_id for _, blocks in self.scheduler.deferred_frees for block in blocks)
         pool = self.simulation.pool
         assert holders == {block.block_id: block.ref_cnt for block in pool.blocks[1:] if block.ref_cnt}
         stats = self.scheduler.take_sink_stats()
         assert stats.free_blocks == len(pool.blocks) - 1 - len(holders)
         assert (stats.pinned_blocks, stats.window_blocks) == (len(pinned), len(pinning_group - pinned))
         assert (stats.saved_bytes, stats.evicting_streams) == (absent.total() * BLOCK_BYTES, len(+absent))
+        seen["loads"] += stats.resumed_requests
 
-    def teardown(self):
-        if not hasattr(self, "scheduler"):
-            return
+    def finish_all(self):
         # Far more steps than the requests would take one after another, a token at a time.
         for _ in range(4 * sum(r.num_prompt_tokens + r.max_tokens for r in self.scheduler.requests.values())):
             if self.scheduler.requests:
                 self.step()
         assert not self.scheduler.requests, "a request starved"
+        self.step()
+
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
+        self.finish_all()
+        for _ in range(10):
+            self.step()
+        assert not self.scheduler.has_requests(), "a copy was never reported"
         assert self.simulation.pool.get_num_free_blocks() == len(self.simulation.pool.blocks) - 1
+        if copies := self.simulation.copies:
+            seen.update({"fenced stores": copies.num_fenced, "failed loads": copies.num_failed})
 
 
-def test_no_block_is_lost_foreign_or_miscounted():
+@pytest.mark.parametrize("is_parking", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_no_block_is_lost_foreign_or_miscounted(is_parking):
+    seen.clear()
     options = settings(
         max_examples=20,
         stateful_step_count=40,
@@ -150,7 +186,9 @@ def test_no_block_is_lost_foreign_or_miscounted():
     )
     round_number = 0
     while seen["steps"] < TARGET_STEPS:
-        run_state_machine_as_test(seed(round_number)(lambda: Traffic()), settings=options)
+        run_state_machine_as_test(seed(round_number)(lambda: Traffic(is_parking)), settings=options)
         round_number += 1
     print(dict(seen))
     assert min(seen["preemptions"], seen["window hits"], seen["jumps"]) > 0
+    if is_parking:
+        assert min(seen["loads"], seen["aborted loads"], seen["failed loads"], seen["fenced stores"]) > 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from vllm import SamplingParams
+from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -15,21 +16,27 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
+from support.label_copies import LabelCopies
 from support.tiny import tiny_model
 from vllm_sink.scheduler.block_manager import SinkManager
 
 LAYERS_PER_GROUP = 2
 BLOCK_BYTES = 1000
+# vLLM rounds a block in host memory up to a page.
+HOST_BLOCK_BYTES = 4096
 
 
 @functools.cache
-def _engine_config(window, sink_tokens, max_sink_tokens, **engine_args):
+def _engine_config(window, sink_tokens, max_sink_tokens, host_blocks, **engine_args):
     policy = {
         "name": "sink",
         "window": window,
         "sink_tokens": sink_tokens,
         "max_sink_tokens": max_sink_tokens,
     }
+    if host_blocks:
+        engine_args["kv_offloading_size"] = host_blocks * HOST_BLOCK_BYTES / 2**30
+        engine_args["kv_transfer_config"] = KVTransferConfig(kv_load_failure_policy="recompute")
     model = tiny_model(max_position_embeddings=8192)
     return EngineArgs(
         model, skip_tokenizer_init=True, additional_config={"kv_policy": policy}, **engine_args
@@ -138,10 +145,11 @@ class Simulation:
         block_size=4,
         local_window=None,
         max_sink_tokens=None,
+        host_blocks=0,
         **args,
     ):
         args = {"max_num_batched_tokens": 32, "max_num_seqs": 8, "async_scheduling": True, **args}
-        config = _engine_config(window, sink_tokens, max_sink_tokens, block_size=block_size, **args)
+        config = _engine_config(window, sink_tokens, max_sink_tokens, host_blocks, block_size=block_size, **args)
         config.cache_config.num_gpu_blocks = num_blocks
         config.cache_config.kv_cache_size_tokens = None
         windows = [window, *([local_window] if local_window else [])]
@@ -157,6 +165,7 @@ class Simulation:
         self.pool = self.scheduler.kv_cache_manager.block_pool
         self.managers = self.scheduler.kv_cache_manager.coordinator.single_type_managers
         self.worker = LabelWorker(windows, sink_tokens, block_size)
+        self.copies = LabelCopies(self.worker, most_steps=4) if host_blocks else None
         hash_function = get_hash_fn_by_name("sha256")
         init_none_hash(hash_function)
         is_caching = config.cache_config.enable_prefix_caching
@@ -174,7 +183,12 @@ class Simulation:
 
     def step(self):
         output = self.scheduler.schedule()
-        self._in_flight.append((output, self.worker.execute(output)))
+        if self.copies:
+            self.copies.before_step(output.kv_connector_metadata)
+        result = self.worker.execute(output)
+        if self.copies:
+            result.kv_connector_output = self.copies.after_step()
+        self._in_flight.append((output, result))
         while self._in_flight and (len(self._in_flight) >= self._depth or not output.num_scheduled_tokens):
             self.scheduler.update_from_output(*self._in_flight.popleft())
         return output
@@ -207,6 +221,7 @@ def _kv_cache_config(windows, sink_tokens, num_blocks, block_size):
         groups.append(KVCacheGroup.from_layers(dict.fromkeys(names, layer)))
     config = KVCacheConfig(num_blocks=num_blocks, kv_cache_tensors=[], kv_cache_groups=groups)
     config.prefix_cache_retention_interval = 0
+    config.global_kv_cache_groups = groups
     layers = frozenset(name for group in groups for name in group.layer_names)
     config.pipeline_stages = (KVCacheStage(bytes_per_block=BLOCK_BYTES, layers=layers),)
     return config

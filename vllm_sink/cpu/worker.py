@@ -14,6 +14,7 @@ from vllm_sink.compat.install import install
 # First, because it replaces parts of torch that the GPU model runner binds on import.
 from vllm_sink.compat.patch import Patch
 from vllm_sink.cpu.attention import SinkTorchPagedBackend, TorchPagedImpl
+from vllm_sink.cpu.host_copies import register_host_runtime
 from vllm_sink.worker.model_runner import SinkModelRunner
 from vllm_sink.worker.overriding import overriding
 from vllm_sink.worker.worker import SinkWorker
@@ -22,6 +23,7 @@ from vllm_sink.worker.worker import SinkWorker
 class TorchCpuWorker(cpu_worker.CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         install(index.CPU_WORKER)
+        register_host_runtime()
         super().__init__(*args, **kwargs)
         if "OMP_NUM_THREADS" not in os.environ:
             # PyTorch would count the host's cores, whatever the container's quota and the other workers.

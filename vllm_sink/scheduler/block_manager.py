@@ -26,6 +26,12 @@ def _count_pinned_blocks(config: ManagerConfig, hashes: PinnedHashes, block_size
     return 0 if config.params.sink_tokens is None else cdiv(hashes.pinned_tokens, block_size)
 
 
+def _release(counts: Counter[int], blocks: Sequence[KVCacheBlock]) -> None:
+    for block in blocks:
+        if (count := counts.pop(block.block_id)) > 1:
+            counts[block.block_id] = count - 1
+
+
 @dataclass(slots=True)
 class _Stream:
     """A request's blocks are `[0, pinned)`, nulls, then `[first_live, ...)`."""
@@ -40,6 +46,8 @@ class _Stream:
     """Earlier blocks came from the prefix cache."""
     first_exact: int = 0
     """Earlier blocks outside the head may have been computed without their context."""
+    is_loading: bool = False
+    """A connector has yet to fill its blocks."""
 
 
 class SinkManager(SlidingWindowManager):
@@ -103,14 +111,18 @@ class SinkManager(SlidingWindowManager):
 
         self.pin_counts: Counter[int] = Counter()
         """How many streams pin each block."""
-        self.num_held_blocks = 0
+        self.hold_counts: Counter[int] = Counter()
+        """How many hold each. Beside a connector, the pool's own counts include streams that have ended."""
         self.num_absent_blocks = 0
         """Blocks that the live streams would hold under full attention, and do not."""
         self.num_evicting_streams = 0
 
+    def count_pinned_blocks(self, request: Request) -> int:
+        return _count_pinned_blocks(self.manager_config, request.block_hashes, self.block_size)
+
     def open_stream(self, request: Request) -> None:
         """Called before each admission, because vLLM passes most methods only the request's id."""
-        pinned = _count_pinned_blocks(self.manager_config, request.block_hashes, self.block_size)
+        pinned = self.count_pinned_blocks(request)
         margin = RewindMargin(self.block_pool, self._margin_blocks)
         rewound = cdiv(rewound_tokens(request.sampling_params.extra_args), self.block_size)
         self._streams[request.request_id] = _Stream(
@@ -130,10 +142,13 @@ class SinkManager(SlidingWindowManager):
     ) -> int:
         blocks = new_computed_blocks or self.req_to_blocks.get(request_id, ())
         num_missing = -(-num_tokens // self.block_size) - len(blocks)
-        if not (new_computed_blocks or apply_admission_cap):
+        is_load = total_computed_tokens > num_local_computed_tokens
+        if not (new_computed_blocks or apply_admission_cap or is_load):
             return num_missing if num_missing > 0 else 0
         stream = self._streams[request_id]
         live = self._live(blocks, stream.pinned, total_computed_tokens)
+        if is_load:
+            num_missing -= max(self.first_reachable(total_computed_tokens) - max(len(blocks), stream.pinned), 0)
         if apply_admission_cap:
             num_missing = min(num_missing, stream.pinned + self._max_window_blocks - len(live))
         return max(num_missing, 0) + self._get_num_evictable_blocks(live)
@@ -147,13 +162,56 @@ class SinkManager(SlidingWindowManager):
     ) -> None:
         """Unlike the stock method, keeps the head of a hit."""
         stream = self._streams[request_id]
-        live = self._live(new_computed_blocks, stream.pinned, num_local_computed_tokens)
-        self.num_held_blocks += self._get_num_evictable_blocks(live)
+        num_computed = num_local_computed_tokens + num_external_computed_tokens
+        live = self._live(new_computed_blocks, stream.pinned, num_computed)
+        self.hold_counts.update(block.block_id for block in live)
         self.block_pool.touch(live)
         self.pin_counts.update(block.block_id for block in live[: stream.pinned])
-        self.req_to_blocks[request_id].extend(new_computed_blocks)
+        blocks = self.req_to_blocks[request_id]
+        blocks.extend(new_computed_blocks)
         self.num_cached_block[request_id] = stream.first_own = len(new_computed_blocks)
-        self._advance(stream, self._first_reachable(num_local_computed_tokens))
+        self._advance(stream, self.first_reachable(num_computed))
+        if num_external_computed_tokens:
+            # The load leads past some of the hit's window.
+            passed = slice(stream.pinned, stream.first_live)
+            blocks[passed] = [self._null_block] * len(blocks[passed])
+
+    def allocate_external_computed_blocks(
+        self,
+        request_id: str,
+        num_local_computed_tokens: int,
+        num_external_computed_tokens: int,
+        record_for_zeroing: bool = True,
+        num_tokens_main_model: int = 0,
+    ) -> None:
+        """Room for a connector to load the rest of the head, and the window."""
+        stream, blocks = self._streams[request_id], self.req_to_blocks[request_id]
+        num_computed = num_local_computed_tokens + num_external_computed_tokens
+        head_end, num_recorded = min(stream.pinned * self.block_size, num_computed), len(self.new_block_ids)
+        self.allocate_new_blocks(request_id, head_end, head_end)
+        if stream.first_live > stream.pinned:
+            blocks.extend([self._null_block] * (stream.first_live - len(blocks)))
+        self.allocate_new_blocks(request_id, num_computed, num_computed)
+        if not record_for_zeroing:
+            del self.new_block_ids[num_recorded:]
+        stream.is_loading = True
+
+    def is_loading(self, request: Request) -> bool:
+        return self._streams[request.request_id].is_loading
+
+    def finish_load(self, request: Request) -> None:
+        stream = self._streams[request.request_id]
+        stream.is_loading = False
+        if self.enable_caching and stream.first_live > stream.pinned:
+            # vLLM caches the window next, and would walk every null on the way there.
+            self.cache_blocks(request, stream.pinned * self.block_size)
+            stream.first_exact = stream.first_live
+
+    def holds_exact_window(self, request: Request, num_tokens: int) -> bool:
+        """Whether another engine could go on from this request's blocks after `num_tokens`."""
+        stream = self._streams[request.request_id]
+        first_needed = max(stream.pinned, self.first_reachable(num_tokens))
+        return max(stream.first_live, stream.first_exact) <= first_needed
 
     def allocate_new_blocks(
         self, request_id: str, num_tokens: int, num_tokens_main_model: int
@@ -162,7 +220,7 @@ class SinkManager(SlidingWindowManager):
         if num_tokens <= num_blocks * self.block_size:
             return []
         new_blocks = super().allocate_new_blocks(request_id, num_tokens, num_tokens_main_model)
-        self.num_held_blocks += len(new_blocks)
+        self.hold_counts.update(block.block_id for block in new_blocks)
         if (num_unpinned := self._streams[request_id].pinned - num_blocks) > 0:
             self.pin_counts.update(block.block_id for block in new_blocks[:num_unpinned])
         return new_blocks
@@ -170,11 +228,14 @@ class SinkManager(SlidingWindowManager):
     def remove_skipped_blocks(
         self, request_id: str, processed_computed_tokens: int, num_prompt_tokens: int | None = None
     ) -> None:
+        # A request that is being admitted, or is aborted while it waits, has no blocks.
+        if not self.req_to_blocks.get(request_id):
+            return
         stream = self._streams[request_id]
-        first_reachable = (processed_computed_tokens - self.num_retained_tokens) // self.block_size
-        # A request that is still being admitted has no blocks yet.
-        if first_reachable > stream.first_live and self.req_to_blocks.get(request_id):
-            self._recycle(stream, first_reachable)
+        if (processed_computed_tokens - self.num_retained_tokens) // self.block_size > stream.first_live:
+            # A decoder that takes a finished prompt over computes its last token again.
+            num_passed = processed_computed_tokens - stream.request.is_finished()
+            self._recycle(stream, self.first_reachable(num_passed))
 
     def jump(self, request_id: str, target_token: int, first_exact_output: int) -> None:
         """Count all before `target_token` as computed. Outputs are exact from `first_exact_output` on."""
@@ -214,7 +275,7 @@ class SinkManager(SlidingWindowManager):
 
     def cache_blocks_on_free(self, request: Request) -> None:
         blocks = self.req_to_blocks.get(request.request_id)
-        if not (blocks and self.enable_caching):
+        if not (blocks and self.enable_caching) or self.is_loading(request):
             return
         # With async scheduling or drafts, the last tokens were settled after their blocks were allocated.
         self.cache_blocks(request, request.num_computed_tokens - request.num_in_flight_tokens)
@@ -229,21 +290,18 @@ class SinkManager(SlidingWindowManager):
         if (stream := self._streams.pop(request_id, None)) is None:
             return []
         head = blocks[: stream.pinned]
-        for block in head:
-            self.pin_counts[block.block_id] -= 1
-            if not self.pin_counts[block.block_id]:
-                del self.pin_counts[block.block_id]
+        _release(self.pin_counts, head)
         self.num_absent_blocks -= stream.first_live - stream.pinned
         self.num_evicting_streams -= stream.first_live > stream.pinned
         live = head + blocks[stream.first_live :]
-        self.num_held_blocks -= sum(block.ref_cnt == 1 for block in live)
+        _release(self.hold_counts, live)
         return live
 
-    def _first_reachable(self, num_computed_tokens: int) -> int:
+    def first_reachable(self, num_computed_tokens: int) -> int:
         return self.get_num_skipped_tokens(num_computed_tokens) // self.block_size
 
     def _live(self, blocks: Sequence[KVCacheBlock], pinned: int, num_computed: int) -> list[KVCacheBlock]:
-        return [*blocks[:pinned], *blocks[max(pinned, self._first_reachable(num_computed)) :]]
+        return [*blocks[:pinned], *blocks[max(pinned, self.first_reachable(num_computed)) :]]
 
     def _advance(self, stream: _Stream, first_live: int) -> None:
         if first_live > stream.first_live:
@@ -256,9 +314,9 @@ class SinkManager(SlidingWindowManager):
         freed, passing = blocks[stream.first_live : end], []
         for index, block in enumerate(freed, stream.first_live):
             blocks[index] = self._null_block
-            self.num_held_blocks -= block.ref_cnt == 1
             if block.block_hash is not None and not self._is_worth_keeping(stream, index):
                 passing.append(block)
+        _release(self.hold_counts, freed)
         self.block_pool.free_blocks(freed)
         stream.margin.extend(passing)
         self._advance(stream, end)

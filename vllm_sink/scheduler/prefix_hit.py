@@ -2,11 +2,9 @@
 
 from collections.abc import Callable
 
-from vllm.v1.core.kv_cache_utils import KVCacheBlock
-
 
 def find_resumable_blocks(
-    is_cached: Callable[[int], list[KVCacheBlock] | None],
+    is_cached: Callable[[int], object],
     max_blocks: int,
     pinned_blocks: int,
     window_blocks: int,
@@ -25,5 +23,5 @@ def find_resumable_blocks(
     return list(range(end)), end
 
 
-def _first_missing(is_cached: Callable[[int], list[KVCacheBlock] | None], start: int, end: int) -> int:
+def _first_missing(is_cached: Callable[[int], object], start: int, end: int) -> int:
     return next((index for index in range(start, end) if not is_cached(index)), end)

@@ -107,10 +107,13 @@ class SinkScheduler(Scheduler):
             params.extra_args = {**(params.extra_args or {}), SALTED_ARG: True}
 
     def _get_local_prefix_cache_hit(self, request: Request, *args: Any) -> Any:
-        for manager in self._windowed:
-            manager.open_stream(request)
+        self._open_streams(request)
         self._last_looked_up = request
         return super()._get_local_prefix_cache_hit(request, *args)
+
+    def _open_streams(self, request: Request) -> None:
+        for manager in self._windowed:
+            manager.open_stream(request)
 
     def _next_waiting_queue(self, take_async_kv: bool) -> Any:
         # A request that is about to jump took only a sliver of this step's tokens and blocks. Admitting more
@@ -237,7 +240,7 @@ class SinkScheduler(Scheduler):
         stats.free_blocks = self._pool.get_num_free_blocks()
         for manager in self._pinning:
             stats.pinned_blocks += len(manager.pin_counts)
-            stats.window_blocks += manager.num_held_blocks - len(manager.pin_counts)
+            stats.window_blocks += len(manager.hold_counts) - len(manager.pin_counts)
             stats.saved_bytes += manager.num_absent_blocks * self._block_bytes
         return stats
 

@@ -11,6 +11,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_sink.compat.check import check_vllm
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
 from vllm_sink.policy import PolicyError, SinkPolicy
+from vllm_sink.startup.connectors import find_connector_conflicts
 from vllm_sink.startup.speculation import find_speculation_conflicts
 
 VERSION_KEY = "kv_policy_plugin_version"
@@ -53,10 +54,7 @@ def check_engine(vllm_config: VllmConfig, policy: SinkPolicy) -> None:
 
 def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[str, str]]:
     cache, parallel, scheduler = config.cache_config, config.parallel_config, config.scheduler_config
-    if cache.kv_offloading_size is not None:
-        yield "KV offloading, which would lose the pinned blocks", "Drop --kv-offloading-size"
-    if config.kv_transfer_config is not None:
-        yield "a KV connector, which would lose the pinned blocks", "Drop --kv-transfer-config"
+    yield from find_connector_conflicts(config)
     if config.attention_config.hisparse_config is not None:
         yield "HiSparse, which manages the KV cache itself", "Drop hisparse_config"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:

@@ -4,6 +4,7 @@ from vllm.config import VllmConfig
 
 from vllm_sink.policy import PolicyError, Settings
 from vllm_sink.startup.compatibility import VERSION_KEY, check_engine, plugin_version
+from vllm_sink.startup.connectors import choose_connector
 from vllm_sink.startup.media import configure_media
 from vllm_sink.startup.model_support import trained_length
 
@@ -39,8 +40,12 @@ def _choose_classes(config: VllmConfig) -> None:
             "Use --worker-extension-cls instead of --worker-cls."
         )
     parallel.worker_cls = SINK_WORKERS[parallel.worker_cls]
-    name = "AsyncSinkScheduler" if scheduler.async_scheduling else "SinkScheduler"
-    scheduler.scheduler_cls = f"vllm_sink.scheduler.scheduler.{name}"
+    prefix = "Async" if scheduler.async_scheduling else ""
+    if config.kv_transfer_config is None:
+        scheduler.scheduler_cls = f"vllm_sink.scheduler.scheduler.{prefix}SinkScheduler"
+    else:
+        scheduler.scheduler_cls = f"vllm_sink.scheduler.connectors.scheduler.{prefix}ConnectedScheduler"
+        choose_connector(config)
 
 
 def _raise_length_limit(config: VllmConfig, stream_limit: int) -> None:

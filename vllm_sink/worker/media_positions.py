@@ -46,7 +46,7 @@ class MediaPositions:
         mm_features: list[Any],
         position_delta: int | None = None,
     ) -> None:
-        assert position_delta is None, "start-up refuses KV connectors"
+        """`position_delta` is for a decoder that lacks its prefiller's media, whose requests are refused."""
         if mm_features:
             positions, self._requests.np[slot, DELTA] = model.get_mrope_input_positions(
                 token_ids, mm_features

@@ -8,6 +8,9 @@ COUNTERS = {
     "evicted_tokens": "Tokens that left the model's view, counted once for all the turns of a chat.",
     "computed_prompt_tokens": "Tokens run through the model at admission or again after a preemption.",
     "skipped_prompt_tokens": "Prompt tokens that the horizon jumped over.",
+    "parked_blocks": "KV blocks copied to host memory.",
+    "resumed_requests": "Times that a request loaded its pin or window from host memory.",
+    "resumed_blocks": "KV blocks loaded from host memory.",
 }
 
 GAUGES = {
