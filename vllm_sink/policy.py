@@ -6,6 +6,7 @@ from typing import Any, Self
 
 SETTINGS_KEY = "kv_policy"
 RESOLVED_KEY = "kv_policy_resolved"
+VERSION_KEY = "kv_policy_plugin_version"
 PIN_ARG = "kv_sink_tokens"
 # Set by the server alone: the next turn will go back this much further than the rewind margin.
 REWIND_ARG = "kv_rewound_tokens"

@@ -18,7 +18,7 @@ JUMPING_LENGTH = 600
 
 def two_group_model():
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 12}
-    return tiny_model("gemma2", head_dim=16, attn_logit_softcapping=None, **layers)
+    return tiny_model("gemma2", head_dim=16, tie_word_embeddings=True, attn_logit_softcapping=None, **layers)
 
 
 def parking_engine(model, num_chats, groups=1, policy=POLICY, **options):

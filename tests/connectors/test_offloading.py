@@ -11,7 +11,6 @@ from support.tiny import random_tokens, tiny_model
 
 from connectors.chats import (
     BLOCK,
-    POLICY,
     SINKS,
     WINDOW,
     Chats,
@@ -103,14 +102,14 @@ def test_tenants_and_pins_share_nothing_on_the_host(engine):
         return llm.generate(prompt, sampling_params(pin), use_tqdm=False)[0].num_cached_tokens
 
     requests = [("one", 16), ("other", 16), ("one", 8), ("one", 16)]
-    # The third shares only the head, which no pin affects.
-    assert [engine.call(cached_tokens, *request) for request in requests] == [0, 0, 8, 448]
+    # The third shares only two blocks, which neither pin affects.
+    assert [engine.call(cached_tokens, *request) for request in requests] == [0, 0, 16, 448]
 
 
 @pytest.mark.slow
 def test_a_full_host_pool_costs_a_cold_turn_and_nothing_else():
     # Room for 128 blocks: a few chats.
-    with parking_engine(tiny_model(), num_chats=4, kv_offloading_size=2**-11) as engine:
+    with parking_engine(tiny_model(), num_chats=5, kv_offloading_size=2**-11) as engine:
         chats = Chats.begin(engine, 20)
         results, recomputed = chats.turn()
         assert sum(count > WINDOW for count in recomputed) > 10
@@ -125,16 +124,17 @@ def test_a_full_host_pool_costs_a_cold_turn_and_nothing_else():
 @pytest.mark.slow
 def test_a_parked_chat_with_media_keeps_its_positions():
     model = media_model("qwen3-vl", max_position_embeddings=96)
-    with parking_engine(model, 10, policy=POLICY, max_model_len=SINKS + WINDOW) as engine:
+    window = 51
+    with parking_engine(model, 10, policy={"sink_tokens": SINKS}, max_model_len=SINKS + window) as engine:
         (first,) = generate(engine, Stream.of("qwen3-vl", 8, ending=""))
         empty_the_device(engine)
         longer = Stream.of("qwen3-vl", 10)
         (second,) = generate(engine, longer, max_tokens=4)
-        assert second.num_cached_tokens >= len(first.prompt) - BLOCK > 2 * WINDOW
-        assert error(model, longer, second, SINKS, WINDOW) < TOLERANCE
-        assert error(model, longer, second, SINKS, WINDOW + 1) > 10 * TOLERANCE
+        assert second.num_cached_tokens >= len(first.prompt) - BLOCK > 2 * window
+        assert error(model, longer, second, SINKS, window) < TOLERANCE
+        assert error(model, longer, second, SINKS, window + 1) > 10 * TOLERANCE
         # Any client can send this. It must move no position.
         stray = {"kv_transfer_params": {"mrope_position_delta": -7}}
         text = Stream("Only text, and enough of it to leave the window behind. " * 2, {})
         (result,) = generate(engine, text, max_tokens=2, extra_args=stray)
-        assert error(model, text, result, SINKS, WINDOW) < TOLERANCE
+        assert error(model, text, result, SINKS, window) < TOLERANCE

@@ -97,6 +97,13 @@ class Traffic(RuleBasedStateMachine):
         self.check()
 
     @precondition(lambda self: self.is_parking)
+    @rule(pin=PINS)
+    def crowd_in(self, pin):
+        """Short prompts are all admitted, and then outgrow a small pool."""
+        for priority in (2, 0, 1, 2):
+            self.add(random_tokens(3, seed=len(self.requests)), 50, pin, priority)
+
+    @precondition(lambda self: self.is_parking)
     @rule()
     def abort_a_load(self):
         for _ in range(40):
@@ -110,8 +117,10 @@ class Traffic(RuleBasedStateMachine):
     @rule(with_host=st.sampled_from([False, False, True]))
     def preempt_all_and_drop_the_cache(self, with_host):
         if self.is_parking:
-            # Beside a connector, vLLM can do this only when no load or step is in flight.
-            self.finish_all()
+            # Beside a connector, vLLM can do this only when no step or load is in flight.
+            self.simulation.settle()
+            if self.scheduler.kv_holding_waiting or self.simulation.copies.loads:
+                return
         assert self.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=with_host)
         self.check()
 
@@ -154,18 +163,14 @@ class Traffic(RuleBasedStateMachine):
         assert (stats.saved_bytes, stats.evicting_streams) == (absent.total() * BLOCK_BYTES, len(+absent))
         seen["loads"] += stats.resumed_requests
 
-    def finish_all(self):
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
         # Far more steps than the requests would take one after another, a token at a time.
         for _ in range(4 * sum(r.num_prompt_tokens + r.max_tokens for r in self.scheduler.requests.values())):
             if self.scheduler.requests:
                 self.step()
         assert not self.scheduler.requests, "a request starved"
-        self.step()
-
-    def teardown(self):
-        if not hasattr(self, "scheduler"):
-            return
-        self.finish_all()
         for _ in range(10):
             self.step()
         assert not self.scheduler.has_requests(), "a copy was never reported"

@@ -83,8 +83,6 @@ def test_one_dict_configures_two_engines():
         ('--additional-config {"kv_policy":"sink"}', "must be a mapping"),
         ('--additional-config {"kv_window":9}', "Unknown additional_config key 'kv_window'"),
         ("--no-enable-chunked-prefill", "Drop --no-enable-chunked-prefill"),
-        ("--kv-offloading-size 1", "KV offloading"),
-        ('--kv-transfer-config {"kv_connector":"ExampleConnector","kv_role":"kv_both"}', "a KV connector"),
         ("--tensor-parallel-size 4 --decode-context-parallel-size 2", "context parallelism"),
         ("--attention-backend FLASHINFER", "FLASHINFER attention backend"),
         ("--scheduler-cls vllm.v1.core.sched.scheduler.Scheduler", "Drop --scheduler-cls"),

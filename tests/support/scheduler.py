@@ -193,6 +193,11 @@ class Simulation:
             self.scheduler.update_from_output(*self._in_flight.popleft())
         return output
 
+    def settle(self):
+        """Take the results of the steps in flight."""
+        while self._in_flight:
+            self.scheduler.update_from_output(*self._in_flight.popleft())
+
     def finish(self, *requests, max_steps=100_000):
         """Step until these requests, or else all, are done."""
         for _ in range(max_steps):

@@ -19,6 +19,7 @@ SERVER = (
     "server.store.hooks",
     "server.engine_admission",
     "server.sessions",
+    "server.forwarded_tokens",
     "server.system_merging",
     "server.usage",
     "server.headers",

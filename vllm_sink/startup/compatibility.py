@@ -10,11 +10,10 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_sink.compat.check import check_vllm
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
-from vllm_sink.policy import PolicyError, SinkPolicy
+from vllm_sink.policy import VERSION_KEY, PolicyError, SinkPolicy
 from vllm_sink.startup.connectors import find_connector_conflicts
 from vllm_sink.startup.speculation import find_speculation_conflicts
 
-VERSION_KEY = "kv_policy_plugin_version"
 ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 

@@ -2,8 +2,8 @@
 
 from vllm.config import VllmConfig
 
-from vllm_sink.policy import PolicyError, Settings
-from vllm_sink.startup.compatibility import VERSION_KEY, check_engine, plugin_version
+from vllm_sink.policy import VERSION_KEY, PolicyError, Settings
+from vllm_sink.startup.compatibility import check_engine, plugin_version
 from vllm_sink.startup.connectors import choose_connector
 from vllm_sink.startup.media import configure_media
 from vllm_sink.startup.model_support import trained_length

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 
 
 @dataclass(frozen=True)
@@ -16,8 +17,11 @@ class _Connector:
 
 
 OFFLOADING = "OffloadingConnector"
+_NIXL = _Connector("nixl", ("backends", "engine_ttl", "kv_lease_duration", "num_threads", "ucx_backend_params"))
 CONNECTORS = {
     OFFLOADING: _Connector("offloading", ("cpu_bytes_to_use", "eviction_policy")),
+    "NixlConnector": _NIXL,
+    "NixlPullConnector": _NIXL,
 }
 
 
@@ -39,6 +43,8 @@ def find_connector_conflicts(config: VllmConfig) -> Iterator[tuple[str, str]]:
             f"{name}'s option {option}, which is not tested with it",
             f"Leave only these in kv_connector_extra_config: {', '.join(options)}",
         )
+    if name != OFFLOADING and transfer.kv_buffer_device != current_platform.device_type:
+        yield "NIXL through a host buffer, which is not tested with it", "Drop kv_buffer_device"
     if transfer.enable_kv_checksum:
         yield "KV checksums, which expect no gap after the pin", "Drop enable_kv_checksum"
     if config.model_config.is_hybrid:
