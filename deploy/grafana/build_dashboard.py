@@ -140,6 +140,26 @@ def reuse() -> list[timeseries.Panel]:
     ]
 
 
+def parking() -> list[timeseries.Panel]:
+    return [
+        graph(
+            "Parked chats resuming",
+            "reqps",
+            "Requests that loaded their pin or window from host memory. Needs --kv-offloading-size.",
+            {"resumed": rate("vllm_sink_resumed_requests_total")},
+        ),
+        graph(
+            "Host memory traffic",
+            "suffix: blocks/s",
+            "Few loads beside many parked blocks and computed prompt tokens point to too small a host pool.",
+            {
+                "parked": rate("vllm_sink_parked_blocks_total"),
+                "loaded": rate("vllm_sink_resumed_blocks_total"),
+            },
+        ),
+    ]
+
+
 def speed() -> list[timeseries.Panel]:
     return [
         graph(
@@ -202,6 +222,7 @@ def build() -> str:
         "Eviction": [panel.span(6) for panel in eviction()],
         "Memory": memory(),
         "Reuse": reuse(),
+        "Parked chats": [panel.span(12) for panel in parking()],
         "Speed": speed(),
         "Requests": [*requests(), settings()],
     }

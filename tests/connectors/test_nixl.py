@@ -3,50 +3,15 @@
 import time
 
 import pytest
-from support.engine import Engine, sampling_params, to_result
+from support.engine import Engine, to_result
 from support.exactness import TOLERANCE, assert_exact, oracle_error
 from support.inside import scheduler_of
-from support.server import free_port
 from support.tiny import random_tokens
 
 from connectors.chats import BLOCK, JUMPING_LENGTH, PINS, POLICY, SINKS, WINDOW, take_counts, two_group_model
+from connectors.sides import decode, prefill, side
 
 pytestmark = pytest.mark.slow
-
-
-def nixl_environment():
-    return {
-        "UCX_TLS": "tcp",
-        "UCX_NET_DEVICES": "lo",
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
-    }
-
-
-def transfer_config(role, **options):
-    # UCX's own threads would spin.
-    extra = {"num_threads": 0}
-    return {"kv_connector": "NixlConnector", "kv_role": role, "kv_connector_extra_config": extra, **options}
-
-
-def side(model, role, policy=POLICY, **options):
-    options = {"block_size": BLOCK, "max_num_batched_tokens": 128, **options}
-    return Engine(model, policy, env=nixl_environment(), kv_transfer_config=transfer_config(role), **options)
-
-
-def _generate(llm, prompt, pin, transfer, max_tokens):
-    params = sampling_params(pin, max_tokens=max_tokens)
-    params.extra_args = {**(params.extra_args or {}), "kv_transfer_params": transfer}
-    return llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False)[0]
-
-
-def prefill(engine, prompt, pin=None, max_tokens=1):
-    """What a router passes on to the decoder."""
-    return engine.call(_generate, prompt, pin, {"do_remote_decode": True}, max_tokens).kv_transfer_params
-
-
-def decode(engine, prompt, transfer, pin=None):
-    return engine.call(_generate, prompt, pin, transfer, 3)
 
 
 def blocks_in_use(llm):
@@ -135,23 +100,29 @@ def test_a_failed_transfer_leaves_nothing_in_the_cache(model, prefiller, decoder
     assert_exact(model, result, SINKS, WINDOW)
 
 
-def refusal_of(output):
-    assert output.outputs[0].finish_reason == "error" and not output.outputs[0].token_ids
-    return output.error and output.error.message
+def assert_refused(engine, prompt, transfer, cause):
+    (answer,) = decode(engine, prompt, transfer).outputs
+    assert (answer.finish_reason, list(answer.token_ids)) == ("error", [])
+    assert cause in engine.log
 
 
 def test_a_decoder_without_the_prefiller_s_media_refuses(prefiller, decoder):
     prompt = random_tokens(100, seed=4)
     transfer = {**prefill(prefiller, prompt), "kv_policy_has_media": True}
-    assert "saw media" in refusal_of(decode(decoder, prompt, transfer))
+    assert_refused(decoder, prompt, transfer, "saw media")
 
 
 @pytest.mark.parametrize(
-    ("policy", "cause"), [({**POLICY, "window": 48}, "which has window=40."), (None, "does not run --kv-policy")]
+    ("policy", "our_cause", "their_cause"),
+    [
+        ({**POLICY, "window": 48}, "which has window=40.", "which has window=48."),
+        (None, "does not run --kv-policy sink", "compatibility hash mismatch"),
+    ],
 )
-def test_sides_with_different_settings_refuse_each_other(model, prefiller, decoder, policy, cause):
+def test_sides_with_different_settings_refuse_each_other(
+    model, prefiller, decoder, policy, our_cause, their_cause
+):
     prompt = random_tokens(100, seed=5)
     with side(model, "kv_both", policy) as other:
-        assert cause in refusal_of(decode(decoder, prompt, prefill(other, prompt)))
-        message = refusal_of(decode(other, prompt, prefill(prefiller, prompt)))
-        assert "which has window=48." in message if policy else "compatibility hash mismatch" in other.log
+        assert_refused(decoder, prompt, prefill(other, prompt), our_cause)
+        assert_refused(other, prompt, prefill(prefiller, prompt), their_cause)

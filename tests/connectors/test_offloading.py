@@ -90,7 +90,9 @@ def test_the_run_up_after_a_jump_is_never_served(engine):
     # The jump lands at 664, and windows are exact from 742 on.
     for length, num_cached in [(990, 984), (760, 752), (730, BLOCK), (710, BLOCK)]:
         empty_the_device(engine)
-        (result,) = engine.generate([prompt[:length]], extra_args={"kv_transfer_params": {"max_offload_tokens": 0}})
+        (result,) = engine.generate(
+            [prompt[:length]], extra_args={"kv_transfer_params": {"max_offload_tokens": 0}}
+        )
         assert result.num_cached_tokens == num_cached
         assert_exact(tiny_model(), result, SINKS, WINDOW)
 

@@ -154,8 +154,9 @@ def test_ray_s_metrics_count_exactly_and_feed_the_dashboard(server, monitor):
     eventually(lambda: small_pins() == 3, seconds=90)
     assert monitor.value('vllm_sink_refused_requests_total{reason="overflow"}') == 1
 
-    # Ray shows a counter only once it has counted, and nothing has been preempted or clipped.
+    # Ray shows a counter only once it has counted, and nothing has been preempted, clipped or parked.
     missing = set(QUERIES) - {("Preemptions", "preemptions"), ("Requests with forgotten text", "clipped")}
+    missing -= {query for query in QUERIES if query[0] in ("Parked chats resuming", "Host memory traffic")}
 
     def all_found():
         missing.difference_update([query for query in missing if monitor.panel(*query)])

@@ -149,7 +149,9 @@ class Simulation:
         **args,
     ):
         args = {"max_num_batched_tokens": 32, "max_num_seqs": 8, "async_scheduling": True, **args}
-        config = _engine_config(window, sink_tokens, max_sink_tokens, host_blocks, block_size=block_size, **args)
+        config = _engine_config(
+            window, sink_tokens, max_sink_tokens, host_blocks, block_size=block_size, **args
+        )
         config.cache_config.num_gpu_blocks = num_blocks
         config.cache_config.kv_cache_size_tokens = None
         windows = [window, *([local_window] if local_window else [])]

@@ -118,7 +118,7 @@ def run_bench(tmp_path, suite, *argv):
 def test_the_serving_suite_measures_every_row(tmp_path):
     assert tuple(serving.GROUPS) == bench.GROUPS["serving"]
     rows = run_bench(tmp_path, "serving", "--batches", "2")
-    assert len(rows) == 14
+    assert len(rows) == 15
     (held,) = [row for row in rows if row["measure"] == "Streams held at 8k tokens"]
     assert (held["value"] > 40, held["baseline"]) == (True, 1)
 

@@ -1,4 +1,4 @@
-"""KV offloading in CPU mode. The device's memory is the host's too, so each copy is done when it is asked for."""
+"""KV offloading in CPU mode. Both pools are in host memory, so each copy is done at once."""
 
 import ctypes
 import functools

@@ -148,7 +148,9 @@ class SinkManager(SlidingWindowManager):
         stream = self._streams[request_id]
         live = self._live(blocks, stream.pinned, total_computed_tokens)
         if is_load:
-            num_missing -= max(self.first_reachable(total_computed_tokens) - max(len(blocks), stream.pinned), 0)
+            num_missing -= max(
+                self.first_reachable(total_computed_tokens) - max(len(blocks), stream.pinned), 0
+            )
         if apply_admission_cap:
             num_missing = min(num_missing, stream.pinned + self._max_window_blocks - len(live))
         return max(num_missing, 0) + self._get_num_evictable_blocks(live)

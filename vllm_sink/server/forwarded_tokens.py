@@ -11,7 +11,7 @@ def _trusts_forwarded_tokens(original: Original, renderer: Any) -> bool:
 
 
 PATCH = Patch(
-    reason="With NIXL, token ids in kv_transfer_params replace rendering, which is what chooses a chat's pin.",
+    reason="With NIXL, token ids in kv_transfer_params replace rendering, which chooses a chat's pin.",
     retire_when="A renderer can decline forwarded token ids.",
     is_required=True,
     wraps={"vllm.renderers.online_renderer:_has_prompt_token_id_reuse_connector": _trusts_forwarded_tokens},

@@ -17,7 +17,9 @@ class _Connector:
 
 
 OFFLOADING = "OffloadingConnector"
-_NIXL = _Connector("nixl", ("backends", "engine_ttl", "kv_lease_duration", "num_threads", "ucx_backend_params"))
+_NIXL = _Connector(
+    "nixl", ("backends", "engine_ttl", "kv_lease_duration", "num_threads", "ucx_backend_params")
+)
 CONNECTORS = {
     OFFLOADING: _Connector("offloading", ("cpu_bytes_to_use", "eviction_policy")),
     "NixlConnector": _NIXL,
@@ -52,12 +54,17 @@ def find_connector_conflicts(config: VllmConfig) -> Iterator[tuple[str, str]]:
     if config.model_config.use_mla:
         yield f"{name} on a model with latent attention (MLA), which is not tested with it", drop
     if name == OFFLOADING and not config.cache_config.enable_prefix_caching:
-        yield "KV offloading without the prefix cache, whose blocks it parks", "Drop --no-enable-prefix-caching"
+        yield (
+            "KV offloading without the prefix cache, whose blocks it parks",
+            "Drop --no-enable-prefix-caching",
+        )
 
 
 def choose_connector(config: VllmConfig) -> None:
     # A copy, so that the user's object can configure another engine.
     transfer = config.kv_transfer_config = copy.deepcopy(config.kv_transfer_config)
-    transfer.kv_connector_module_path = f"vllm_sink.scheduler.connectors.{CONNECTORS[transfer.kv_connector].module}"
+    transfer.kv_connector_module_path = (
+        f"vllm_sink.scheduler.connectors.{CONNECTORS[transfer.kv_connector].module}"
+    )
     if transfer.kv_connector == OFFLOADING:
         transfer.kv_connector_extra_config["offload_prompt_only"] = False

@@ -83,7 +83,10 @@ class Handover(NixlPullConnectorScheduler):
                 [ids[index] for index in blocks_to_resume(manager, request, num_tokens)]
                 for manager, ids in zip(managers, block_ids, strict=True)
             )
-        is_held, params = super().request_finished(request, block_ids if is_whole else ())
+        else:
+            block_ids = ()
+            self._reqs_not_processed.add(request.request_id)
+        is_held, params = super().request_finished(request, block_ids)
         if params is not None:
             params["remote_num_tokens"] = num_tokens if is_whole else 0
             params[SETTINGS_PARAM] = self._settings
@@ -135,7 +138,9 @@ class HandoverWorker(NixlPullConnectorWorker):
 class NixlConnector(SinkConnector, connector.NixlPullConnector):
     """It has the names of vLLM's class, because vLLM tells connectors apart by name."""
 
-    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig
+    ) -> None:
         # The parent would only build the stock halves.
         connector.NixlBaseConnector.__init__(self, vllm_config, role, kv_cache_config)
         if role == KVConnectorRole.SCHEDULER:

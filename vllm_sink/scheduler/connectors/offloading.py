@@ -42,7 +42,9 @@ Place = tuple[int, int]
 
 
 class Parking(OffloadingConnectorScheduler):
-    def __init__(self, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, cache: KVCacheManager) -> None:
+    def __init__(
+        self, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, cache: KVCacheManager
+    ) -> None:
         spec = OffloadingSpecFactory.create_spec(build_offloading_config(vllm_config, kv_cache_config))
         super().__init__(spec, vllm_config, kv_cache_config)
         policy = SinkPolicy.of(vllm_config)
@@ -80,7 +82,7 @@ class Parking(OffloadingConnectorScheduler):
         context = state.make_req_context()
         with nullcontext() if self._step_region else self.manager.lock:
             # Keys that the host has are offered too, which marks them as recently used.
-            offered = {}
+            offered: dict[OffloadKey, tuple[int, int, Any]] = {}
             for group, index in self._places(request, end, margin):
                 key = self._key(state, group, index)
                 block = self._find_exact(tables[group][index], key, group)
@@ -144,7 +146,9 @@ class Parking(OffloadingConnectorScheduler):
 
     # Loading.
 
-    def _lookup(self, state: RequestOffloadState, max_num_new_tokens: int | None, *, probe: Any) -> int | None:
+    def _lookup(
+        self, state: RequestOffloadState, max_num_new_tokens: int | None, *, probe: Any
+    ) -> int | None:
         """The tokens that a load would add to the device's own hit. None asks vLLM to come back."""
         local, end = state.num_locally_computed_tokens, state.req.get_max_cache_hit_length()
         if state.max_load_tokens is not None:
@@ -182,7 +186,9 @@ class Parking(OffloadingConnectorScheduler):
     def _places_to_load(self, state: RequestOffloadState, num_tokens: int) -> list[Place]:
         local = state.num_locally_computed_tokens
         places = self._places(state.req, num_tokens)
-        return [(group, index) for group, index in places if index * self._managers[group].block_size >= local]
+        return [
+            (group, index) for group, index in places if index * self._managers[group].block_size >= local
+        ]
 
     def _keys_to_commit(self, state: RequestOffloadState, num_tokens: int) -> list[OffloadKey]:
         return [self._key(state, *place) for place in self._places_to_load(state, num_tokens)]
@@ -219,7 +225,9 @@ class OffloadingConnector(SinkConnector, offloading_connector.OffloadingConnecto
         super().bind_kv_cache_manager(kv_cache_manager)
 
     def on_blocks_freed(self, request: Request, tables: Tables) -> None:
-        self.connector_scheduler.park(request, tables, request.num_computed_tokens - request.num_in_flight_tokens)
+        self.connector_scheduler.park(
+            request, tables, request.num_computed_tokens - request.num_in_flight_tokens
+        )
 
     def add_counts(self, stats: SinkStats) -> None:
         counts, self.connector_scheduler.counts = self.connector_scheduler.counts, SinkStats()

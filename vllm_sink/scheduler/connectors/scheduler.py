@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from vllm.outputs import RequestError
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.outputs import RequestError
 from vllm.v1.request import Request
 
-from vllm_sink.scheduler.scheduler import SinkScheduler
+from vllm_sink.scheduler.scheduler import SinkScheduler, logger
 from vllm_sink.scheduler.stats import SinkStats
 
 
@@ -25,6 +25,7 @@ class ConnectedScheduler(SinkScheduler):
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         if refusal := self.connector.find_refusal(request):
+            logger.warning("Refusing request %s. %s", request.request_id, refusal)
             # vLLM's one way to end a waiting request with a message.
             self.grammar_compile_error_reqs[request.request_id] = RequestError("validation_error", refusal)
             return False

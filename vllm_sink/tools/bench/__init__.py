@@ -14,7 +14,7 @@ from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.processes import has_gpu
 
 GROUPS = {
-    "serving": ("decode", "prefill", "capacity", "short", "pin", "shared", "mixed", "chat", "cold"),
+    "serving": ("decode", "prefill", "capacity", "short", "pin", "shared", "mixed", "chat", "parked", "cold"),
 }
 CACHE_STEP = 256
 GPU_DEFAULTS: dict[str, Any] = {"model": "llama-3-8b", "cache": 4096, "batches": (1, 16, 88)}

@@ -20,7 +20,7 @@ from vllm_sink.tools.bench.setups import MODEL_NAME
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.server import Server, failure_in
 
-POLL_SECONDS = 0.05
+POLL_SECONDS, IDLE_SECONDS = 0.05, 0.3
 RUNNING, WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 STARTED, GENERATED = "vllm:time_to_first_token_seconds_count", "vllm:generation_tokens_total"
 TOKEN_GAP = "vllm:inter_token_latency_seconds"
@@ -66,6 +66,15 @@ class Call:
 
 def first_token_ms(server: Server, prompt: list[int] | list[Message]) -> float:
     return Call(server, prompt).send().milliseconds()
+
+
+def empty_cache(server: Server, host_too: bool) -> None:
+    """vLLM declines while the last request's blocks are still held."""
+    path = f"/reset_prefix_cache?reset_external={host_too}"
+    while not server.client.post(path).raise_for_status().json()["success"]:
+        time.sleep(POLL_SECONDS)
+    # Let the copies to the host end, as they do while a user reads an answer.
+    time.sleep(IDLE_SECONDS)
 
 
 @dataclass(frozen=True)

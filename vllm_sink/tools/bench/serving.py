@@ -22,6 +22,7 @@ from vllm_sink.tools.bench.workloads import (
 )
 from vllm_sink.tools.output import note
 from vllm_sink.tools.processes import has_gpu
+from vllm_sink.tools.server import ServerExited
 
 CUTTING = "client-side cutting"
 # In CPU mode, a pool that holds one of the longest streams under full attention.
@@ -81,11 +82,24 @@ def _mixed_rows(results: Results, cache: int) -> Iterator[Row]:
     yield _against_ceiling(measure, results["sink"], results["full"])
 
 
+def _into_the_chat(cache: int) -> str:
+    return f"{tokens_text(CHAT_MESSAGES * (cache // MESSAGES_PER_CACHE) // 1000 * 1000)} tokens into a chat"
+
+
 def _chat_rows(results: Results, cache: int) -> Iterator[Row]:
     (cold, warm), (_, cut) = results["sink"], results["full"]
-    where = f"{tokens_text(CHAT_MESSAGES * (cache // MESSAGES_PER_CACHE) // 1000 * 1000)} tokens into a chat"
+    where = _into_the_chat(cache)
     yield Row(f"First token of a warm turn {where}", warm, CUTTING, cut, "ms", at_least=3, sooner=True)
     yield Row(f"First token of a cold turn {where}", cold, CUTTING, cut, "ms", sooner=True)
+
+
+def _parked_rows(results: Results, cache: int) -> Iterator[Row]:
+    if "parking" in results:
+        (loaded, computed), measure = (
+            results["parking"],
+            f"First token of a parked turn {_into_the_chat(cache)}",
+        )
+        yield Row(measure, loaded, "computing it again", computed, "ms", at_least=10, sooner=True)
 
 
 def _cold_rows(results: Results, cache: int) -> Iterator[Row]:
@@ -103,6 +117,7 @@ GROUPS: dict[str, tuple[str, tuple[str, ...], Callable[[Results, int], Iterator[
     "shared": ("shared", ("sink", "full"), _shared_rows),
     "mixed": ("mixed", ("sink", "full"), _mixed_rows),
     "chat": ("chat", ("sink", "full"), _chat_rows),
+    "parked": ("parked", ("parking",), _parked_rows),
     "cold": ("cold", ("sink", "window"), _cold_rows),
 }
 
@@ -127,6 +142,7 @@ def measure(
         "window": setups.window(limit),
         "full": setups.full((max(STREAM_LENGTHS) + 1) * cache),
         "pin": setups.sink(limit, pin=cache // 2),
+        "parking": setups.parking(limit),
     }
     results: dict[str, Results] = defaultdict(dict)
     on_default: dict[str, Results] = defaultdict(dict)
@@ -134,7 +150,14 @@ def measure(
     for name, setup in by_name.items():
         if not (wanted := dict.fromkeys(GROUPS[group][0] for group in groups if name in GROUPS[group][1])):
             continue
-        backend, measured = _run(setup, name, workloads, wanted)
+        try:
+            backend, measured = _run(setup, name, workloads, wanted)
+        except ServerExited as error:
+            # Some models are refused offloading. That must not cost the other rows.
+            if name != "parking" or len(groups) == 1:
+                raise
+            note(f"  No row for parked chats. {error}")
+            continue
         policy_backend, same_backend = policy_backend or backend, measured
         if backend != policy_backend:
             default_backends.add(backend)

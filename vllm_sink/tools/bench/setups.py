@@ -1,8 +1,8 @@
 """The policy and its baselines as configurations of one dummy model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_sink.policy import Settings
@@ -15,6 +15,8 @@ from vllm_sink.tools.server import Server, serve
 MODEL_NAME = "bench"
 WINDOW, FULL = "sliding window", "full attention"
 SHARED_PIN_CACHES = 2
+# Host memory for each token of the cache: four times what Llama-3-8B's keys and values take.
+HOST_BYTES_PER_TOKEN = 2**19
 
 
 @dataclass(frozen=True)
@@ -22,17 +24,18 @@ class Setup:
     description: str
     model: str
     flags: tuple[str, ...]
+    env: Mapping[str, str] = field(default_factory=dict)
 
     def on_backend(self, name: str) -> "Setup":
-        return Setup(
-            f"{self.description}, on {name}", self.model, (*self.flags, f"--attention-backend={name}")
-        )
+        flags = (*self.flags, f"--attention-backend={name}")
+        return replace(self, description=f"{self.description}, on {name}", flags=flags)
 
     def serve(self) -> AbstractContextManager[Server]:
         note(f"Starting {self.description}")
         flags = (f"--served-model-name={MODEL_NAME}", "--disable-uvicorn-access-log", *self.flags)
         # Forking saves importing vLLM once more. A GPU server starts as it does for users.
-        return serve(self.model, *flags, env=None if has_gpu() else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"})
+        env = {} if has_gpu() else {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+        return serve(self.model, *flags, env={**env, **self.env})
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Setups:
         flags += [f"--kv-max-sink-tokens={SHARED_PIN_CACHES * self.cache}"]
         flags += [f"--kv-stream-limit={limit}"] if limit else []
         return self._setup(f"the sink policy with {pin} tokens pinned", flags)
+
+    def parking(self, limit: int) -> Setup:
+        sink = self.sink(limit)
+        flags = (f"--kv-offloading-size={self.cache * HOST_BYTES_PER_TOKEN / 2**30}", *sink.flags)
+        # For the route that empties the prefix cache.
+        return Setup("the sink policy with KV offloading", sink.model, flags, {"VLLM_SERVER_DEV_MODE": "1"})
 
     def window(self, limit: int) -> Setup:
         # Families differ in which of these keys they read.

@@ -4,13 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, median
 
-from vllm_sink.tools.bench.load import Decoding, bench_serve, cache_config, first_token_ms, streams_on
+from vllm_sink.tools.bench.dummy import Message
+from vllm_sink.tools.bench.load import (
+    Decoding,
+    bench_serve,
+    cache_config,
+    empty_cache,
+    first_token_ms,
+    streams_on,
+)
 from vllm_sink.tools.bench.setups import SHARED_PIN_CACHES, Setups
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.server import Server
 
 MAX_STREAMS = 256
-WARM_TURNS = 7
+WARM_TURNS, PARKED_TURNS = 7, 3
 # In caches: 32k, 128k, 1M and 4M tokens for a cache of 4k.
 STREAM_LENGTHS, MIXED_LENGTH, COLD_LENGTH = (8, 32), 256, 1024
 MESSAGES_PER_CACHE, CHAT_MESSAGES = 16, 392
@@ -77,13 +85,25 @@ class Workloads:
 
     def chat(self, server: Server, name: str) -> tuple[float, float]:
         """The first turn that the server sees of a long chat, and the median of the next ones."""
-        length = self.setups.cache // MESSAGES_PER_CACHE
-        chat = self.setups.model.chat(CHAT_MESSAGES + 2 * WARM_TURNS, "chat", length)
-        turns = [chat[:end] for end in range(CHAT_MESSAGES, len(chat) + 1, 2)]
+        turns = self._turns()
         if name == "full":
             turns = [turn[:1] + turn[1 - MESSAGES_PER_CACHE :] for turn in turns]
         cold, *warm = (first_token_ms(server, turn) for turn in turns)
         return cold, median(warm)
+
+    def parked(self, server: Server, name: str) -> tuple[float, float]:
+        """Medians of turns whose blocks have left the device: loaded from the host, and computed again."""
+        first, *turns = self._turns()
+        first_token_ms(server, first)
+        loaded, computed = [], []
+        for turn in turns[:PARKED_TURNS]:
+            empty_cache(server, host_too=False)
+            loaded.append(first_token_ms(server, turn))
+            empty_cache(server, host_too=True)
+            computed.append(first_token_ms(server, turn))
+        if server.metrics()["vllm_sink_resumed_requests_total"] != PARKED_TURNS:
+            raise UserError("The chat did not fit in host memory. Pass a larger --kv-offloading-size.")
+        return median(loaded), median(computed)
 
     def cold(self, server: Server, name: str) -> float:
         return first_token_ms(server, self._ids(COLD_LENGTH * self.setups.cache, "cold"))
@@ -95,6 +115,11 @@ class Workloads:
     @property
     def _midpoint(self) -> int:
         return self.setups.cache // 32
+
+    def _turns(self) -> list[list[Message]]:
+        length = self.setups.cache // MESSAGES_PER_CACHE
+        chat = self.setups.model.chat(CHAT_MESSAGES + 2 * WARM_TURNS, "chat", length)
+        return [chat[:end] for end in range(CHAT_MESSAGES, len(chat) + 1, 2)]
 
     def _full_caches(self, name: str, count: int, seed: str) -> list[list[int]]:
         """Prompts after which a stream sees one cache of tokens: under full attention, at the midpoint."""
