@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
+from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
@@ -11,7 +12,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm_sink.compat.check import check_vllm
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
 from vllm_sink.policy import VERSION_KEY, PolicyError, SinkPolicy
-from vllm_sink.startup.connectors import find_connector_conflicts
+from vllm_sink.startup.connectors import find_connector_conflicts, find_requested_conflicts
 from vllm_sink.startup.speculation import find_speculation_conflicts
 
 ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
@@ -47,7 +48,15 @@ def usable_backends() -> list[AttentionBackendEnum]:
 
 
 def check_engine(vllm_config: VllmConfig, policy: SinkPolicy) -> None:
-    for cause, way_out in _find_conflicts(vllm_config, policy):
+    _refuse_first(_find_conflicts(vllm_config, policy))
+
+
+def check_arguments(engine_args: Any) -> None:
+    _refuse_first(find_requested_conflicts(engine_args))
+
+
+def _refuse_first(conflicts: Iterator[tuple[str, str]]) -> None:
+    for cause, way_out in conflicts:
         raise PolicyError(f"--kv-policy sink cannot be used with {cause}. {way_out}.")
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
@@ -27,16 +28,32 @@ CONNECTORS = {
 }
 
 
+def find_requested_conflicts(engine_args: Any) -> Iterator[tuple[str, str]]:
+    """Before vLLM imports a connector's package, or lets --kv-offloading-size replace another connector."""
+    name = getattr(engine_args.kv_transfer_config, "kv_connector", None)
+    if engine_args.kv_offloading_size is not None:
+        if name not in (None, OFFLOADING):
+            yield f"KV offloading beside {name}", "Drop --kv-offloading-size or --kv-transfer-config"
+        if engine_args.kv_offloading_backend != "native":
+            yield _refuse_connector(engine_args.kv_offloading_backend)
+    if name not in (None, *CONNECTORS):
+        yield _refuse_connector(str(name))
+
+
+def _refuse_connector(name: str) -> tuple[str, str]:
+    return (
+        f"the KV connector {name}, which would lose the pinned blocks",
+        "Use --kv-offloading-size with vLLM's native backend, or NixlConnector",
+    )
+
+
 def find_connector_conflicts(config: VllmConfig) -> Iterator[tuple[str, str]]:
     """Each as its cause and the way out. vLLM has turned --kv-offloading-size into a connector by now."""
     if (transfer := config.kv_transfer_config) is None:
         return
     name, module = transfer.kv_connector, transfer.kv_connector_module_path
     if name not in CONNECTORS or module:
-        yield (
-            f"the KV connector {f'{module}.' if module else ''}{name}, which would lose the pinned blocks",
-            "Use --kv-offloading-size with vLLM's native backend, or NixlConnector",
-        )
+        yield _refuse_connector(f"{module}.{name}" if module else str(name))
         return
     drop = "Drop --kv-offloading-size" if name == OFFLOADING else "Drop --kv-transfer-config"
     options = CONNECTORS[name].options

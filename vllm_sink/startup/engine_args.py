@@ -45,10 +45,11 @@ def _apply_policy(original: Original, engine_args: Any, *args: Any, **kwargs: An
     settings = read_settings(engine_args)
     if settings is None:
         return original(engine_args, *args, **kwargs)
-    from vllm_sink.startup.compatibility import check_device
+    from vllm_sink.startup.compatibility import check_arguments, check_device
     from vllm_sink.startup.configure import apply_policy
 
     check_device()
+    check_arguments(engine_args)
     vllm_config = original(engine_args, *args, **kwargs)
     apply_policy(vllm_config, settings)
     return vllm_config
