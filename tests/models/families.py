@@ -76,7 +76,13 @@ QWEN3_5 = {
     **rope(partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True),
 }
 
-MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 16}
+MAMBA = {
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_d_state": 8,
+    "mamba_n_groups": 2,
+    "mamba_chunk_size": 16,
+}
 
 # As in the published configs. vLLM reads them, and Transformers has no defaults for them.
 LFM2_SIZES = {"conv_dim": 64, "block_dim": 64, "block_ff_dim": 64}
@@ -173,7 +179,17 @@ SERVED = {
     ),
     "falcon-h1": ("falcon_h1", {**GQA, **MAMBA, **rope(), "mamba_d_ssm": 128}),
     "lfm2": ("lfm2", {**GQA, **rope(), "layer_types": ["conv", "full_attention"], **LFM2_SIZES}),
-    "minimax-m2": ("minimax_m2", {**GQA, **LOCAL_EXPERTS, **rope(), "rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True}),
+    "minimax-m2": (
+        "minimax_m2",
+        {
+            **GQA,
+            **LOCAL_EXPERTS,
+            **rope(),
+            "rotary_dim": 16,
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+        },
+    ),
     "granite": ("granite", {**GQA, **rope(), "attention_multiplier": 0.2}),
     "falcon": ("falcon", {**SHAPE, **rope()}),
     "seed-oss": ("seed_oss", {**GQA, **rope()}),

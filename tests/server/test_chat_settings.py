@@ -1,6 +1,5 @@
 """Servers that are set otherwise than the shared one."""
 
-
 import pytest
 from support.server import serve
 

@@ -1,7 +1,7 @@
 """PyTorch stand-ins for the operators of Mamba-2 and of short convolutions.
 
-Their arguments keep the letters of Mamba's paper: a state decays by `exp(dt * A)`, `B` writes to it, `C` reads
-it, and `D` skips it.
+Their arguments keep the letters of Mamba's paper: a state decays by `exp(dt * A)`, `B` writes to it, `C`
+reads it, and `D` skips it.
 """
 
 from itertools import pairwise

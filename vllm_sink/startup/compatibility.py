@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.metadata import version
+from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
@@ -9,12 +10,12 @@ from vllm.platforms import current_platform
 
 from vllm_sink.compat.check import check_vllm
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE, is_cpu_mode
-from vllm_sink.policy import PolicyError, SinkPolicy
+from vllm_sink.policy import VERSION_KEY, PolicyError, SinkPolicy
 from vllm_sink.startup.backends import usable_backends
+from vllm_sink.startup.connectors import find_connector_conflicts, find_requested_conflicts
 from vllm_sink.startup.model_support import find_model_conflicts, shared_window
 from vllm_sink.startup.speculation import find_speculation_conflicts
 
-VERSION_KEY = "kv_policy_plugin_version"
 ATTENTION_FUSIONS = ("fuse_attn_quant", "fuse_rope_kvcache", "fuse_qk_norm_rope_kvcache")
 
 
@@ -42,16 +43,21 @@ def check_device() -> None:
 
 
 def check_engine(vllm_config: VllmConfig, policy: SinkPolicy) -> None:
-    for cause, way_out in _find_conflicts(vllm_config, policy):
+    _refuse_first(_find_conflicts(vllm_config, policy))
+
+
+def check_arguments(engine_args: Any) -> None:
+    _refuse_first(find_requested_conflicts(engine_args))
+
+
+def _refuse_first(conflicts: Iterator[tuple[str, str]]) -> None:
+    for cause, way_out in conflicts:
         raise PolicyError(f"--kv-policy sink cannot be used with {cause}. {way_out}.")
 
 
 def _find_conflicts(config: VllmConfig, policy: SinkPolicy) -> Iterator[tuple[str, str]]:
     cache, parallel, scheduler = config.cache_config, config.parallel_config, config.scheduler_config
-    if cache.kv_offloading_size is not None:
-        yield "KV offloading, which would lose the pinned blocks", "Drop --kv-offloading-size"
-    if config.kv_transfer_config is not None:
-        yield "a KV connector, which would lose the pinned blocks", "Drop --kv-transfer-config"
+    yield from find_connector_conflicts(config)
     if config.attention_config.hisparse_config is not None:
         yield "HiSparse, which manages the KV cache itself", "Drop hisparse_config"
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
