@@ -97,13 +97,13 @@ class Settings:
             raise PolicyError(
                 f"--kv-recall-tokens {self.recall_tokens} must fit in --kv-window {window}. Lower the first."
             )
-        default_ceiling = max(self.sink_tokens, min(window, trained_length // 2))
+        ceiling = default_ceiling(self.sink_tokens, window, trained_length)
         return SinkPolicy(
             sink_tokens=self.sink_tokens,
             window=window,
             trained_length=trained_length,
             stream_limit=self._resolve_stream_limit(cache, max_model_len, trained_length),
-            max_sink_tokens=default_ceiling if self.max_sink_tokens is None else self.max_sink_tokens,
+            max_sink_tokens=ceiling if self.max_sink_tokens is None else self.max_sink_tokens,
             pin=self.pin,
             overflow=self.overflow,
             full_layers=self.full_layers,
@@ -194,6 +194,10 @@ class SinkPolicy:
     def first_pin_dependent_token(self, pinned: int) -> int:
         """Tokens before this index get plain causal attention, as under any longer pin."""
         return pinned + self.window
+
+
+def default_ceiling(sink_tokens: int, window: int, trained_length: int) -> int:
+    return max(sink_tokens, min(window, trained_length // 2))
 
 
 def rewind_margin(window: int) -> int:

@@ -1,9 +1,6 @@
 """A patch that is declared optional must not be needed for any answer."""
 
-import sys
-
 import pytest
-from support import server as server_module
 from support.server import serve
 from support.tiny import random_tokens, tiny_model
 
@@ -13,9 +10,7 @@ FLAGS = ("--kv-policy", "sink", "--kv-window", 100, "--kv-sink-tokens", 4, "--nu
 CHAT = [{"role": "system", "content": "Be brief."}, *[{"role": "user", "content": "Go on. " * 8}] * 9]
 
 
-def run_without_optional_patches(argv):
-    from vllm.entrypoints.cli.main import main
-
+def skip_optional_patches():
     from vllm_sink.compat import install
 
     def is_skipped(module):
@@ -24,8 +19,6 @@ def run_without_optional_patches(argv):
             return True
 
     install.is_skipped = is_skipped
-    sys.argv = argv
-    main()
 
 
 def answers(server):
@@ -36,13 +29,12 @@ def answers(server):
 
 
 @pytest.mark.slow
-def test_a_server_answers_the_same_without_any_of_them(monkeypatch):
+def test_a_server_answers_the_same_without_any_of_them():
     flags = (*FLAGS, "--max-num-batched-tokens", 128, "--max-num-seqs", 4)
     with serve(tiny_model(), *flags) as server:
         expected = answers(server)
     assert expected[1]["kv_evicted_tokens"] > 0
-    monkeypatch.setattr(server_module, "_run_vllm", run_without_optional_patches)
-    with serve(tiny_model(), *flags) as server:
+    with serve(tiny_model(), *flags, setup=skip_optional_patches) as server:
         assert answers(server) == expected
         # The fork server has applied some of CPU mode's already.
         for module in Record.load().optional:

@@ -1,6 +1,6 @@
 """Tiny models whose attention is not plain RoPE over keys and values of one size."""
 
-from families import GQA, SHAPE, TRAINED, rope
+from models.families import GQA, SHAPE, TRAINED, rope
 
 LATENT = {
     **SHAPE,

@@ -44,7 +44,14 @@ def test_a_query_scale_that_grows_with_position_is_refused(tmp_path):
 @pytest.mark.slow
 def test_a_weighted_norm_after_rope_is_refused(tmp_path):
     """Hunyuan's scores depend on where a pair of tokens stands, not only on their distance."""
-    assert_refused(save_model(tmp_path, "hunyuan_v1_dense", GQA), "some way other than rotation")
+
+    def leave_it_to_the_trial_run():
+        from vllm_sink.startup import model_support
+
+        model_support._NORMED_AFTER_ROPE = ()
+
+    model = save_model(tmp_path, "hunyuan_v1_dense", GQA)
+    assert_refused(model, "some way other than rotation", setup=leave_it_to_the_trial_run)
 
 
 @pytest.mark.slow

@@ -6,40 +6,85 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import run_command
+from models.attention_variants import VARIANTS
+from models.families import GQA, SERVED, save_model
 from safetensors.numpy import save_file
-from support.engine import Engine
+from support.engine import Engine, EngineError
 from support.oracle import load_model
-from support.tiny import tiny_model
+from support.tiny import random_tokens, tiny_model
 
 from vllm_sink.tools.plan import size
 
 POOL_BYTES, PIN, WINDOW = 2**24, 21, 100
-LOCAL, GLOBAL = "sliding_attention", "full_attention"
+POLICY = {"sink_tokens": PIN, "window": WINDOW}
 MODELS = {
-    "llama": {},
-    "gemma2": {
-        "head_dim": 32,
-        "tie_word_embeddings": True,
-        "sliding_window": 24,
-        "num_hidden_layers": 3,
-        "layer_types": [LOCAL, GLOBAL, LOCAL],
+    **{
+        name: SERVED[name] for name in ("llama3", "gemma2", "gemma4", "qwen3-next", "nemotron-h", "falcon-h1")
     },
+    **{name: VARIANTS[name] for name in ("deepseek-v3", "llama4", "mimo-v2")},
 }
+QUICK = ("llama3", "nemotron-h")
 
 
 def plan(model, *flags, memory="1GiB"):
     return run_command("plan", model, "--gpu-memory", memory, *flags)
 
 
-@pytest.mark.parametrize("model_type", MODELS)
-def test_the_count_is_that_of_a_real_engine(model_type):
-    model = tiny_model(model_type, **MODELS[model_type])
-    flags = ["--pin", PIN, "--windows", WINDOW, "--json", "--", "--kv-cache-memory-bytes", POOL_BYTES]
-    _, row = plan(model, *flags, "--dtype", "float32").json()["rows"]
-    policy = {"sink_tokens": PIN, "window": WINDOW}
-    with Engine(model, policy, kv_cache_memory_bytes=POOL_BYTES, block_size=None) as engine:
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in MODELS]
+)
+def test_the_count_is_that_of_a_real_engine(name, tmp_path):
+    model, ranks = save_model(tmp_path, *MODELS[name]), 2 if name == "falcon-h1" else 1
+    flags = ["--pin", 5, "--windows", 43, "--json", "--", "--kv-cache-memory-bytes", POOL_BYTES]
+    _, row = plan(model, *flags, "--dtype", "float32", "--tensor-parallel-size", ranks).json()["rows"]
+    options = {"kv_cache_memory_bytes": POOL_BYTES, "block_size": None, "tensor_parallel_size": ranks}
+    with Engine(model, {"sink_tokens": 5, "window": 43}, **options) as engine:
         logged = re.search(r"([\d,]+) KV bytes a stream, ([\d,]+) streams fit", engine.log)
     assert logged.groups() == (f"{row['stream_bytes']:,}", f"{row['streams']:,}")
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "hunyuan_v1_dense"])
+def test_a_model_is_refused_as_at_start_up(model_type, tmp_path):
+    model = save_model(tmp_path, model_type, GQA)
+    with pytest.raises(EngineError) as refusal:
+        Engine(model, POLICY).close()
+    assert plan(model).refusal().removeprefix("vllm-sink: ") == str(refusal.value).removeprefix(
+        "PolicyError: "
+    )
+
+
+@pytest.mark.parametrize("place", ["idle_chats", pytest.param("parked_chats", marks=pytest.mark.slow)])
+def test_as_many_chats_as_it_counts_stay_warm_beside_their_shared_pin(place):
+    model, opening = tiny_model(), random_tokens(64)
+    options = {"kv_cache_memory_bytes": 2**20, "max_num_batched_tokens": 64, "block_size": 16}
+    options |= {"kv_offloading_size": 2**-9} if place == "parked_chats" else {}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    asked = ["--shared-pin", len(opening), "--pin", PIN, "--windows", WINDOW, "--json"]
+    count = plan(model, *asked, "--", *flags, "--dtype=float32").json()["rows"][1][place]
+
+    def num_warm(engine, num_chats):
+        chats = [opening + random_tokens(384, seed=f"{num_chats} {n}") for n in range(num_chats)]
+        turns = [engine.generate([chat], pins=[len(opening) + PIN])[0] for chat in chats * 2]
+        return sum(turn.num_cached_tokens > 400 for turn in turns)
+
+    with Engine(model, {"window": WINDOW}, **options) as engine:
+        assert num_warm(engine, count) == count >= 4
+        assert num_warm(engine, count + count // 2) < count
+
+
+def test_full_attention_is_counted_at_the_length_of_the_users_streams():
+    whole, _, _ = plan(tiny_model(), "--windows", WINDOW, 400, "--json").json()["rows"]
+    full, small, large = plan(
+        tiny_model(), "--windows", WINDOW, 400, "--stream-length", 256, "--json"
+    ).json()["rows"]
+    assert full["stream_bytes"] == large["stream_bytes"] == whole["stream_bytes"] // 2 > small["stream_bytes"]
+
+
+def test_a_pin_above_the_default_ceiling_is_pointed_out():
+    printed = " ".join(plan(tiny_model(), "--shared-pin", 104, "--windows", WINDOW, 200).stdout.split())
+    assert re.findall(r"window of (\d+), a chat may pin only (\d+).*?-tokens (\d+)", printed) == [
+        ("100", "100", "120")
+    ]
 
 
 def test_the_config_alone_gives_weights_pool_and_full_attention(tmp_path):
@@ -91,6 +136,7 @@ def test_a_row_that_would_not_start_says_so():
     [
         (["--weights", "2GiB"], "leave no room"),
         (["--windows", 4096], "more than the 512"),
+        (["--stream-length", 513], "at most the 512"),
         (["--", "--pipeline-parallel-size", 2], "cannot size pipeline stages"),
     ],
 )

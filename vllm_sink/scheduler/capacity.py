@@ -5,10 +5,10 @@ from typing import Self
 
 from vllm.config import VllmConfig
 from vllm.utils.math_utils import cdiv
-from vllm.v1.core.single_type_kv_cache_manager import SlidingWindowManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheConfig, KVCacheGroup
 
-from vllm_sink.policy import SinkPolicy
+from vllm_sink.policy import SinkPolicy, rewind_margin
 from vllm_sink.scheduler.block_manager import is_pinning
 
 BYTES_PER_ENTRY = 4
@@ -33,10 +33,26 @@ def granted_pin(vllm_config: VllmConfig, asked: int) -> int:
     return min(asked, pin_ceiling(vllm_config))
 
 
-def fit_streams(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> tuple[int, int]:
-    """The KV bytes of a stream at steady state, and how many such streams the pool holds."""
-    steady = sum(_steady_group_blocks(group, vllm_config) for group in kv_cache_config.kv_cache_groups)
-    return steady * block_bytes(kv_cache_config), _usable_blocks(kv_cache_config) // steady
+def stream_blocks(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, margin: int = 0) -> int:
+    """The blocks of a stream at steady state, with `margin` more tokens below each window."""
+    return sum(_steady_group_blocks(group, vllm_config, margin) for group in kv_cache_config.kv_cache_groups)
+
+
+def idle_blocks(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> int:
+    """The blocks that stay cached for a chat between two turns."""
+    policy = SinkPolicy.of(vllm_config)
+    return stream_blocks(vllm_config, kv_cache_config, rewind_margin(policy.window) if policy else 0)
+
+
+def shared_blocks(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, num_tokens: int) -> int:
+    """Of those, the blocks that streams have in common if so many of their pinned tokens are the same."""
+    if not vllm_config.cache_config.enable_prefix_caching:
+        return 0
+    return sum(
+        num_tokens // group.block_size
+        for group in kv_cache_config.kv_cache_groups
+        if is_pinning(group) or issubclass(group.manager_cls, FullAttentionManager)
+    )
 
 
 def host_table_bytes(vllm_config: VllmConfig) -> int:
@@ -63,10 +79,12 @@ class Capacity:
     def of(cls, vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, policy: SinkPolicy) -> Self:
         groups = kv_cache_config.kv_cache_groups
         peak = sum(group.max_allocated_blocks_per_request(vllm_config) for group in groups)
-        spare = _usable_blocks(kv_cache_config) - peak
+        spare = usable_blocks(kv_cache_config) - peak
         pinning = [group for group in groups if is_pinning(group)]
         spare_tokens = spare // len(pinning) * min(group.block_size for group in pinning)
-        return cls(*fit_streams(vllm_config, kv_cache_config), policy.cache + spare_tokens)
+        steady = stream_blocks(vllm_config, kv_cache_config)
+        num_streams = usable_blocks(kv_cache_config) // steady
+        return cls(steady * block_bytes(kv_cache_config), num_streams, policy.cache + spare_tokens)
 
     def describe(self, vllm_config: VllmConfig, policy: SinkPolicy) -> str:
         host_bytes = host_table_bytes(vllm_config)
@@ -82,19 +100,20 @@ def block_bytes(kv_cache_config: KVCacheConfig) -> int:
     return max(stage.bytes_per_block for stage in kv_cache_config.pipeline_stages)
 
 
-def _usable_blocks(kv_cache_config: KVCacheConfig) -> int:
+def usable_blocks(kv_cache_config: KVCacheConfig) -> int:
     """The pool keeps one null block."""
     return kv_cache_config.num_blocks - 1
 
 
-def _steady_group_blocks(group: KVCacheGroup, vllm_config: VllmConfig) -> int:
+def _steady_group_blocks(group: KVCacheGroup, vllm_config: VllmConfig, margin: int) -> int:
     """vLLM's own figure, the peak, charges a window for a prefill in flight."""
     peak = group.max_allocated_blocks_per_request(vllm_config)
     if not issubclass(group.manager_cls, SlidingWindowManager):
         return peak
     params = group.manager_config.params
     pinned = params.sink_tokens if is_pinning(group) else 0
-    return min(peak, steady_blocks(pinned, params.sliding_window, group.block_size))
+    steady = min(peak, steady_blocks(pinned, params.sliding_window, group.block_size))
+    return steady + cdiv(margin, group.block_size)
 
 
 # `host_table_bytes` counts the tables that these allocate.

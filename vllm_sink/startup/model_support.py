@@ -8,6 +8,8 @@ from vllm.transformers_utils.config import iter_rope_parameters
 from vllm_sink.policy import PolicyError
 
 _SPARSE_SETTINGS = ("index_topk", "compress_ratios")
+# The trial run would find these too, but only once their weights are loaded.
+_NORMED_AFTER_ROPE = ("hunyuan_v1_dense", "hunyuan_v1_moe")
 _UNTUNED_LENGTH = 32768
 
 
@@ -113,6 +115,9 @@ def _unsupported_trait(model_config: ModelConfig) -> str | None:
         ),
         "it mixes latent attention (MLA) with recurrent layers or M-RoPE, which is not tested with it": (
             model_config.use_mla and (model_config.is_hybrid or model_config.uses_mrope)
+        ),
+        "a weighted norm after RoPE makes its scores depend on absolute position": (
+            config.model_type in _NORMED_AFTER_ROPE
         ),
         "it evicts tokens by a rule of its own (R-SWA)": model_config.rswa_window,
         "it uses learned or absolute positions, which end at its trained length": not _has_relative_positions(

@@ -41,13 +41,34 @@ def convert_model(
     conversion: Conversion,
     distances: torch.Tensor | None = None,
 ) -> None:
-    """Global layers get the window and the pin; local and `--kv-full-layers` ones attend as before.
-
-    A draft needs no `distances`, since vLLM places its tokens by their index.
-    """
+    """A draft needs no `distances`, since vLLM places its tokens by their index."""
     vllm_config, policy = conversion.vllm_config, conversion.policy
     rotations = make_rope_exact(model, vllm_config, model_config)
-    is_draft = model_config is not vllm_config.model_config
+    for layer, is_global in bound_caches(model, model_config, vllm_config).items():
+        layer.attn_backend = _sink_backend(layer, conversion)
+        if is_global:
+            sinks = Sinks(
+                conversion.pins,
+                policy.max_sink_tokens,
+                policy.window,
+                policy.trained_length,
+                rotations[layer.layer_name],
+                distances,
+            )
+            layer.impl.__class__ = layer.attn_backend.get_impl_cls()
+            layer.impl.pin(layer, sinks, conversion.workspace, vllm_config)
+
+
+def bound_caches(
+    model: torch.nn.Module, model_config: ModelConfig, vllm_config: VllmConfig
+) -> dict[AttentionLayer, bool]:
+    """Global layers get the window and the pin; local and `--kv-full-layers` ones attend as before.
+
+    Returns the layers that slide, each with whether it is global. It needs no weights.
+    """
+    policy = SinkPolicy.of(vllm_config)
+    assert policy is not None
+    is_draft, sliding = model_config is not vllm_config.model_config, {}
     layers = [
         layer
         for layer in model.modules()
@@ -60,26 +81,13 @@ def convert_model(
             # It attends as before, within its chunk, which a window of that size always holds.
             chunk = layer.attention_chunk_size
             layer.get_kv_cache_config = functools.partial(_layer_config, layer, chunk, None)
-            continue
-        if not is_draft and _is_kept_whole(layer, policy):
-            continue
-        layer.attn_backend = _sink_backend(layer, conversion)
-        is_global = policy.is_global(layer.sliding_window, vllm_config.cache_config.sliding_window)
-        if is_global:
-            rotation = rotations[layer.layer_name]
-            sinks = Sinks(
-                conversion.pins,
-                policy.max_sink_tokens,
-                policy.window,
-                policy.trained_length,
-                rotation,
-                distances,
-            )
-            layer.sliding_window = policy.window
-            layer.impl.__class__ = layer.attn_backend.get_impl_cls()
-            layer.impl.pin(layer, sinks, conversion.workspace, vllm_config)
-        sink_tokens = policy.sink_tokens if is_global else None
-        layer.get_kv_cache_config = functools.partial(_layer_config, layer, layer.sliding_window, sink_tokens)
+        elif is_draft or not _is_kept_whole(layer, policy):
+            sliding[layer] = policy.is_global(layer.sliding_window, vllm_config.cache_config.sliding_window)
+            if sliding[layer]:
+                layer.sliding_window = policy.window
+            pin = policy.sink_tokens if sliding[layer] else None
+            layer.get_kv_cache_config = functools.partial(_layer_config, layer, layer.sliding_window, pin)
+    return sliding
 
 
 def _check_layer(layer: AttentionLayer, model_config: ModelConfig) -> None:

@@ -39,7 +39,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=arguments.count,
         default=Settings.sink_tokens,
         metavar="N",
-        help="tokens that each stream pins, such as a system prompt (default: %(default)s)",
+        help="tokens that each stream pins of its own, such as its task (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--shared-pin",
+        type=arguments.count,
+        default=0,
+        metavar="N",
+        help="tokens before those that all streams pin alike, such as a system prompt and tools",
+    )
+    parser.add_argument(
+        "--stream-length",
+        type=arguments.positive,
+        metavar="N",
+        help="tokens of your streams, to compare with full attention at (default: the model's context)",
     )
     parser.add_argument(
         "--weights", type=size, metavar="SIZE", help="of the whole model (default: counted from its config)"
@@ -65,10 +78,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print(plan: "Plan") -> None:
-    full = plan.rows[0].streams
+    full, pin = plan.rows[0].streams, plan.shared_pin + plan.pin
+    parks = plan.rows[0].parked_chats is not None
     print_table(
-        f"Streams that fit at steady state: {plan.model}, pin {plan.pin:,}",
-        ["policy", "tokens in view", "KV a stream", "streams", "against full"],
+        f"Streams that fit at steady state: {plan.model}, pin {pin:,}",
+        ["policy", "tokens in view", "KV a stream", "streams", "against full", "idle chats"]
+        + ["parked"] * parks,
         (
             [
                 "full attention" if row.window is None else f"window {row.window:,}",
@@ -76,6 +91,8 @@ def _print(plan: "Plan") -> None:
                 format_size(row.stream_bytes),
                 f"{row.streams:,}" if row.streams else "does not start",
                 f"{row.streams / full:.1f}x" if full and row.streams else "-",
+                f"{row.idle_chats:,}",
+                *[f"{row.parked_chats or 0:,}"] * parks,
             ]
             for row in plan.rows
         ),
@@ -91,7 +108,16 @@ def _print(plan: "Plan") -> None:
         f"With a window, each worker pins {format_size(plan.rows[-1].host_bytes)} of host memory. "
         "It grows with --max-num-seqs and --kv-stream-limit."
     )
-    say("Full attention is counted at its longest stream; shorter ones take less. Evicted text is forgotten.")
+    for row in plan.rows[1:]:
+        if pin > (row.default_ceiling or 0):
+            say(
+                f"With a window of {row.window:,}, a chat may pin only {row.default_ceiling:,} tokens by "
+                f"default. Serve with --kv-max-sink-tokens {pin}."
+            )
+    say(
+        f"Streams are counted at {plan.rows[0].tokens_in_view:,} tokens (--stream-length). Idle chats share "
+        "the pool with them. Evicted text is forgotten."
+    )
 
 
 def format_size(num_bytes: int) -> str:

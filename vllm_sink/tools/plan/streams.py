@@ -2,11 +2,11 @@
 
 import argparse
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE
-from vllm_sink.policy import Settings
+from vllm_sink.policy import Settings, SinkPolicy, default_ceiling
 from vllm_sink.tools.arguments import sink_flags
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.loading import loading
@@ -27,8 +27,12 @@ class Row:
     stream_bytes: int
     streams: int
     """0 where the server would not start."""
+    idle_chats: int
+    parked_chats: int | None
     host_bytes: int
     """Pinned by each worker."""
+    default_ceiling: int | None
+    """On a request's pin."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Plan:
 
     model: str
     pin: int
+    shared_pin: int
     weight_bytes: int | None
     """None where --kv-cache-memory-bytes gave the pool."""
     pool_bytes: int
@@ -51,16 +56,24 @@ def make_plan(args: argparse.Namespace) -> Plan:
     given_pool, utilization = stock.kv_cache_memory_bytes, stock.gpu_memory_utilization
     full = _engine_config(args.model, stock)
     from vllm_sink.scheduler.capacity import host_table_bytes
-    from vllm_sink.tools.plan import pool, weights
+    from vllm_sink.startup.model_support import shared_window
+    from vllm_sink.tools.plan import layers, pool, weights
 
-    context = full.model_config.max_model_len
-    largest_cache = min(context, full.cache_config.sliding_window or context)
-    windows = sorted(set(args.windows or default_windows(args.pin, largest_cache)))
+    context, pin = full.model_config.max_model_len, args.shared_pin + args.pin
+    windows = sorted(set(args.windows or default_windows(pin, min(context, shared_window(full) or context))))
     configs = [
-        _engine_config(args.model, engine_arguments(args.model, flags, sink_flags(args.pin, window)))
+        _engine_config(args.model, engine_arguments(args.model, flags, sink_flags(pin, window)))
         for window in windows
     ]
     pool.check_plannable(full)
+    length = args.stream_length or context
+    if not pin < length <= context:
+        raise UserError(
+            f"--stream-length must be above the pin of {pin:,} tokens, and at most the {context:,} that "
+            "full attention can hold."
+        )
+    if length < context:
+        full = _engine_config(args.model, engine_arguments(args.model, [*flags, f"--max-model-len={length}"]))
     num_gpus = full.parallel_config.tensor_parallel_size
     if given_pool:
         weight_bytes, pool_bytes = None, given_pool
@@ -73,10 +86,19 @@ def make_plan(args: argparse.Namespace) -> Plan:
                 f"The weights take {weight_bytes / GIB:,.1f} GiB on each GPU and leave no room for a KV "
                 "cache. Spread them over more GPUs, as in: -- --tensor-parallel-size 2"
             )
-    rows = [Row(None, context, *pool.fit(full, pool_bytes), host_table_bytes(full))]
-    for window, config in zip(windows, configs, strict=True):
-        rows.append(Row(window, args.pin + window, *pool.fit(config, pool_bytes), host_table_bytes(config)))
-    return Plan(args.model, args.pin, weight_bytes, pool_bytes, rows)
+    with layers.posing_as_first_rank(num_gpus):
+        # Windows first: what the policy refuses should be refused with its cause.
+        *fits, whole = (pool.fit(config, pool_bytes, args.shared_pin) for config in (*configs, full))
+    rows = [Row(None, length, **asdict(whole), host_bytes=host_table_bytes(full), default_ceiling=None)]
+    for window, config, fit in zip(windows, configs, fits, strict=True):
+        # A stream that ends before it evicts holds what it would under full attention.
+        counts = asdict(fit if pin + window <= length or not fit.streams else whole)
+        ceiling = default_ceiling(Settings.sink_tokens, window, SinkPolicy.of(config).trained_length)
+        in_view = min(pin + window, length)
+        rows.append(
+            Row(window, in_view, **counts, host_bytes=host_table_bytes(config), default_ceiling=ceiling)
+        )
+    return Plan(args.model, args.pin, args.shared_pin, weight_bytes, pool_bytes, rows)
 
 
 def default_windows(pin: int, largest_cache: int) -> list[int]:
@@ -98,9 +120,5 @@ def _with_step_limits(args: argparse.Namespace) -> list[str]:
 
 
 def _engine_config(model: str, arguments: Any) -> Any:
-    from vllm.config import CacheConfig
-
-    # A real engine settles on this size once its model is loaded.
-    arguments.block_size = arguments.block_size or CacheConfig.DEFAULT_BLOCK_SIZE
     with loading(model):
         return arguments.create_engine_config()

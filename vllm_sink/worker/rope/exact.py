@@ -33,8 +33,9 @@ def make_rope_exact(
     """
     policy = SinkPolicy.of(vllm_config)
     assert policy is not None
+    check_modules(model, model_config)
+    layers = [module for module in model.modules() if isinstance(module, AttentionLayer)]
     try:
-        layers = _attention_layers(model)
         # LongRoPE and dynamic scaling choose frequencies by the longest distance that the model sees.
         length = policy.stream_limit if policy.full_layers else policy.cache
         _replace_ropes(model, length, vllm_config.device_config.device, model_config)
@@ -43,27 +44,32 @@ def make_rope_exact(
         raise refusal(model_config, str(error)) from None
 
 
-def _attention_layers(model: nn.Module) -> list[AttentionLayer]:
+def check_modules(model: nn.Module, model_config: ModelConfig) -> None:
+    """Refuse what the classes of a model's modules show. It needs no weights."""
     for module in model.modules():
         if isinstance(module, AttentionLayerBase) and not isinstance(module, AttentionLayer | MambaBase):
-            raise UnsupportedRope(f"it keeps a cache of its own kind ({type(module).__name__})")
-    return [module for module in model.modules() if isinstance(module, AttentionLayer)]
+            raise refusal(model_config, f"it keeps a cache of its own kind ({type(module).__name__})")
+    for rope in (child for holder in _holders(model) for child in holder.children()):
+        name = type(rope).__name__
+        if "Rotary" in name and type(rope) not in TABLE_ROPES and not is_transformers_rope(rope):
+            raise refusal(model_config, f"its {name} is a kind of RoPE that is not supported")
+
+
+def _holders(model: nn.Module) -> list[nn.Module]:
+    """Vision and audio towers hold no decoder attention, and keep their RoPE."""
+    return [
+        module for module in model.modules() if any(isinstance(m, AttentionLayer) for m in module.modules())
+    ]
 
 
 def _replace_ropes(model: nn.Module, length: int, device: torch.device, model_config: ModelConfig) -> None:
     exact: dict[nn.Module, nn.Module] = {}
-    # Vision and audio towers hold no decoder attention, and keep their RoPE.
-    holders = [
-        holder for holder in model.modules() if any(isinstance(m, AttentionLayer) for m in holder.modules())
-    ]
-    for holder in holders:
+    for holder in _holders(model):
         for name, rope in list(holder.named_children()):
             if type(rope) in TABLE_ROPES:
                 exact[rope] = exact.get(rope) or ExactNativeRope(rope, length, device)
             elif is_transformers_rope(rope):
                 exact[rope] = exact.get(rope) or ExactTransformersRope(rope, length, device, model_config)
-            elif "Rotary" in type(rope).__name__:
-                raise UnsupportedRope(f"its {type(rope).__name__} is a kind of RoPE that is not supported")
             else:
                 continue
             setattr(holder, name, exact[rope])
