@@ -1,6 +1,7 @@
 """Tiny models whose attention is not plain RoPE over keys and values of one size."""
 
-from families import GQA, SHAPE, TRAINED, rope
+import torch
+from families import GQA, SHAPE, TRAINED, make_model, rope
 
 LATENT = {
     **SHAPE,
@@ -85,3 +86,17 @@ VARIANTS = {
     "bloom": ("bloom", SHAPE),
     "falcon-rw": ("falcon", FALCON_RW),
 }
+ENGINE_OPTIONS = {
+    "llama4": {"override_generation_config": {"attn_temperature_tuning": True}},
+    # Stock vLLM gives this model's local layers one token less than Hugging Face does.
+    "mimo-v2": {"hf_overrides": {"sliding_window_size": 12}},
+}
+
+
+def reference_model(model_type, settings):
+    """Hugging Face's, but for BLOOM's GELU, which stock vLLM does not approximate."""
+    model = make_model(model_type, settings)
+    for module in list(model.modules()):
+        if hasattr(module, "gelu_impl"):
+            module.gelu_impl = torch.nn.GELU()
+    return model

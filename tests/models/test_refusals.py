@@ -1,21 +1,19 @@
 """Models that cannot be served exactly stop start-up, with the cause."""
 
 import pytest
-from families import GQA, LOCAL_EXPERTS, MISTRAL, SERVED, SHAPE, make_config, save_model
+from families import GQA, SERVED, SHAPE, make_config, save_model
 from support.engine import Engine, EngineError
 
 BY_CONFIG = {
     "gpt2": ("GPT2LMHeadModel", SHAPE, "learned or absolute positions"),
     "opt": ("OPTForCausalLM", SHAPE, "learned or absolute positions"),
     "gpt_bigcode": ("GPTBigCodeForCausalLM", SHAPE, "learned or absolute positions"),
-    "bloom": ("BloomForCausalLM", SHAPE, "ALiBi"),
-    "falcon": ("FalconForCausalLM", {**SHAPE, "alibi": True}, "ALiBi"),
     "deepseek_v32": ("DeepseekV32ForCausalLM", SHAPE, "sparse attention"),
     "mamba2": ("Mamba2ForCausalLM", {}, "no attention layers"),
     "bert": ("BertModel", SHAPE, "pools its input"),
     "whisper": ("WhisperForConditionalGeneration", {}, "encoder-decoder"),
 }
-QUICK = {"gpt2", "bloom"}
+QUICK = {"gpt2", "deepseek_v32"}
 
 
 def assert_refused(model, cause, **options):
@@ -34,24 +32,30 @@ def test_refused_before_any_weights_are_read(model_type, tmp_path):
     assert_refused(tmp_path, cause, skip_tokenizer_init=True)
 
 
-def test_a_query_scale_that_grows_with_position_is_refused(tmp_path):
+def scale_queries_by_position():
     """The scale is 1 until far beyond this cache."""
-    scaling = {"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 2**19}}
-    model = save_model(tmp_path, "mistral", {**MISTRAL, **scaling})
-    assert_refused(model, "some way other than rotation", dtype="bfloat16")
+    from vllm.model_executor.models.mistral import MistralAttention
+
+    def forward(self, positions, hidden_states):
+        query, key, value = self.qkv_proj(hidden_states)[0].split(
+            [self.q_size, self.kv_size, self.kv_size], -1
+        )
+        query, key = self.rotary_emb(positions, query, key)
+        query = query * (1 + 0.07 * (positions[:, None] >= 2**19)).to(query.dtype)
+        return self.o_proj(self.attn(query, key, value))[0]
+
+    MistralAttention.forward = forward
+
+
+def test_an_unknown_query_scale_that_grows_with_position_is_refused(tmp_path):
+    model = save_model(tmp_path, *SERVED["mistral"])
+    assert_refused(model, "some way other than rotation", dtype="bfloat16", setup=scale_queries_by_position)
 
 
 @pytest.mark.slow
 def test_a_weighted_norm_after_rope_is_refused(tmp_path):
     """Hunyuan's scores depend on where a pair of tokens stands, not only on their distance."""
     assert_refused(save_model(tmp_path, "hunyuan_v1_dense", GQA), "some way other than rotation")
-
-
-@pytest.mark.slow
-def test_llama4_is_refused(tmp_path):
-    settings = {**GQA, **LOCAL_EXPERTS, "num_experts_per_tok": 1, "intermediate_size_mlp": 64}
-    model = save_model(tmp_path, "llama4_text", {**settings, "no_rope_layers": [1, 0]})
-    assert_refused(model, "a query scale that grows with position")
 
 
 def add_sinusoids_to_embeddings():

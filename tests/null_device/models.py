@@ -25,6 +25,7 @@ LOCAL_THEN_GLOBAL = ["sliding_attention", "full_attention"]
 
 LATENT = {"q_lora_rank": 256, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 2}
 DEEPSEEK_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096}
+SCALE = {"beta": 0.1, "original_max_position_embeddings": 8192}
 
 MODELS = {
     "deepseek": _config(
@@ -59,6 +60,42 @@ MODELS = {
         num_local_experts=4,
         num_experts_per_tok=2,
         max_position_embeddings=131072,
+    ),
+    "bloom": _config("BloomForCausalLM", "bloom", 8, 8, 128, n_head=8, n_layer=2),
+    "ministral": _config(
+        "MistralForCausalLM", "mistral", 32, 8, 128, sliding_window=None, llama_4_scaling=SCALE
+    ),
+    "mistral-large": _config(
+        "DeepseekV3ForCausalLM", "deepseek_v3", 128, 128, 64, llama_4_scaling=SCALE, **LATENT
+    ),
+    "llama4": _config(
+        "Llama4ForCausalLM",
+        "llama4_text",
+        40,
+        8,
+        128,
+        no_rope_layers=[1, 0],
+        attention_chunk_size=2048,
+        num_local_experts=2,
+        intermediate_size_mlp=1024,
+    ),
+    "mimo-v2": _config(
+        "MiMoV2FlashForCausalLM",
+        "mimo_v2_flash",
+        32,
+        2,
+        192,
+        v_head_dim=128,
+        layer_types=LOCAL_THEN_GLOBAL,
+        hybrid_layer_pattern=[1, 0],
+        swa_num_attention_heads=32,
+        swa_num_key_value_heads=4,
+        swa_head_dim=192,
+        swa_v_head_dim=128,
+        sliding_window_size=128,
+        add_swa_attention_sink_bias=True,
+        partial_rotary_factor=0.334,
+        layernorm_epsilon=1e-5,
     ),
     "gemma4": _config(
         "Gemma4ForCausalLM",

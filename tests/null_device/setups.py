@@ -1,5 +1,6 @@
 """The set-ups. Between them they cover each GPU, head size, backend, cache type and kind of draft."""
 
+import os
 from dataclasses import dataclass
 
 FLASH, TRITON = "FLASH_ATTN", "TRITON_ATTN"
@@ -48,14 +49,23 @@ SETUPS = {
     "h100-float32": Setup("h100", "qwen3", TRITON, ("--dtype", "float32")),
     "b200-float16-fp8": Setup("b200", "qwen3", TRITON, ("--dtype", "float16", *FP8)),
 }
-# Only `python tests/null_device` runs these, to save the suite's time.
-BY_HAND = {
+# The suite runs these only if NULL_DEVICE_EXTRAS is set, to save its time.
+EXTRAS = {
     "a100-deepseek": Setup("a100", "deepseek", "TRITON_MLA"),
     "b200-deepseek": Setup("b200", "deepseek", "CUTLASS_MLA"),
     "h100-glm": Setup("h100", "glm-4.7-flash", "FLASH_ATTN_MLA"),
+    "h100-mistral-large": Setup("h100", "mistral-large", "FLASH_ATTN_MLA"),
+    "h100-ministral": Setup("h100", "ministral", FLASH),
+    "h100-llama4": Setup(
+        "h100", "llama4", FLASH, ('--override-generation-config={"attn_temperature_tuning": true}',)
+    ),
+    "h100-mimo": Setup("h100", "mimo-v2", "FLASH_ATTN_DIFFKV"),
+    "a100-mimo": Setup("a100", "mimo-v2", "TRITON_ATTN_DIFFKV"),
+    "h100-bloom": Setup("h100", "bloom", TRITON),
 }
-SETUPS |= BY_HAND
+SETUPS |= EXTRAS
 
 
 def setups_on(*gpus):
-    return [name for name, setup in SETUPS.items() if setup.gpu in gpus and name not in BY_HAND]
+    left_out = () if os.getenv("NULL_DEVICE_EXTRAS") else EXTRAS
+    return [name for name, setup in SETUPS.items() if setup.gpu in gpus and name not in left_out]

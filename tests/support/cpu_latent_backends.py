@@ -4,9 +4,6 @@ import torch
 
 from support.cpu_flash_attention import flash_attn_varlen_func as paged_attention
 
-# vLLM's is 65,536. This one makes the policy expand a few heads and a few requests at a time.
-WORKSPACE_TOKENS = 160
-
 
 def ragged_attention(*, q, k, v, out, cu_seqlens_k, fa_version, **options):
     """Keys that lie one after another are a cache whose blocks hold one token."""
@@ -23,8 +20,8 @@ def absorbed_attention(*, q, k, v, q_v, **options):
     return paged_attention(q=query, k=keys, v=v, out=q_v.new_empty(q_v.shape), **plain, **options)
 
 
-def use_latent_backend(name, flash_version):
-    """For `Engine(setup=...)`. Triton's kernel is interpreted."""
+def use_latent_backend(name, flash_version, workspace_tokens):
+    """For `Engine(setup=...)`. Triton's kernel is interpreted. vLLM's own workspace has 65,536 tokens."""
     from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl, MLACommonMetadataBuilder
     from vllm.v1.attention.backends import fa_utils, flash_attn
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
@@ -35,7 +32,7 @@ def use_latent_backend(name, flash_version):
     TorchCpuPlatform.get_attn_backend_cls = lambda *args, **kwargs: AttentionBackendEnum[name].get_path()
     TorchCpuPlatform.num_compute_units = lambda *args: 4
     MLACommonImpl.do_kv_cache_update = TorchLatentImpl.do_kv_cache_update
-    MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size = lambda *args: WORKSPACE_TOKENS
+    MLACommonMetadataBuilder.determine_chunked_prefill_workspace_size = lambda *args: workspace_tokens
     flash_attn.flash_attn_varlen_func = ragged_attention
     flash_attn.get_flash_attn_version = lambda **kwargs: flash_version
     # The module of FlashAttention MLA has yet to import these.

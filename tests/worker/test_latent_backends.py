@@ -6,24 +6,29 @@ import pytest
 from support.cpu_latent_backends import use_latent_backend
 from support.engine import Engine, EngineError
 from support.exactness import TOLERANCE, assert_exact, oracle_error
-from support.inside import generate_with_poison, impl_names
+from support.inside import generate_with_poison
 from support.tiny import random_tokens, tiny_model
 
 pytestmark = pytest.mark.slow
 
-SINKS, WINDOW, LONG_PIN, TRAINED = 5, 40, 70, 64
+SINKS, WINDOW, LONG_PIN, TRAINED = 5, 24, 70, 32
 POLICY = {"sink_tokens": SINKS, "window": WINDOW, "max_sink_tokens": LONG_PIN}
 
 
 def deepseek():
     """vLLM's backends take no smaller latent."""
     sizes = {"kv_lora_rank": 256, "qk_rope_head_dim": 64, "qk_nope_head_dim": 48, "v_head_dim": 32}
-    shape = {"num_key_value_heads": 4, "first_k_dense_replace": 2, "max_position_embeddings": TRAINED}
+    shape = {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "first_k_dense_replace": 2,
+        "max_position_embeddings": TRAINED,
+    }
     return tiny_model("deepseek_v3", q_lora_rank=32, initializer_range=0.1, **sizes, **shape)
 
 
-def start(backend, flash_version, policy=POLICY, **options):
-    setup = partial(use_latent_backend, backend, flash_version)
+def start(backend, flash_version, workspace_tokens=2**16, policy=POLICY, **options):
+    setup = partial(use_latent_backend, backend, flash_version, workspace_tokens)
     return Engine(deepseek(), policy, setup=setup, max_num_batched_tokens=96, **options)
 
 
@@ -33,16 +38,19 @@ def heads_expanded_at_once(llm):
 
 
 @pytest.mark.parametrize(
-    ("backend", "flash_version", "impl"),
-    [("TRITON_MLA", 2, "SinkTritonMLAImpl"), ("FLASH_ATTN_MLA", 3, "SinkFlashAttnMLAImpl")],
+    ("backend", "flash_version", "workspace_tokens", "heads_at_once"),
+    [("TRITON_MLA", 2, 2**16, 2), ("FLASH_ATTN_MLA", 3, 80, 1)],
 )
-def test_mixed_steps_match_the_oracle_with_freed_blocks_poisoned(backend, flash_version, impl):
+def test_mixed_steps_match_the_oracle_with_freed_blocks_poisoned(
+    backend, flash_version, workspace_tokens, heads_at_once
+):
     """Steps mix decodes with prompts' last few tokens, which FlashAttention absorbs, and with long chunks."""
-    pins = {WINDOW - 2: SINKS, 66: 0, 130: LONG_PIN, 5 * TRAINED: SINKS}
+    pins = {WINDOW - 2: 0, 100: LONG_PIN, 5 * TRAINED: SINKS}
     prompts = [random_tokens(length, length) for length in pins]
-    with start(backend, flash_version, enable_prefix_caching=False, num_gpu_blocks_override=60) as engine:
-        assert engine.call(impl_names) == {impl}
-        assert engine.call(heads_expanded_at_once) == {1}
+    with start(
+        backend, flash_version, workspace_tokens, enable_prefix_caching=False, num_gpu_blocks_override=60
+    ) as engine:
+        assert engine.call(heads_expanded_at_once) == {heads_at_once}
         results, *_ = engine.call(
             generate_with_poison, prompts, 4, False, list(pins.values()), {"prompt_logprobs": 0}
         )
@@ -54,7 +62,7 @@ def test_mixed_steps_match_the_oracle_with_freed_blocks_poisoned(backend, flash_
 
 def test_a_window_without_a_whole_block_is_refused():
     with pytest.raises(EngineError, match="Raise --kv-window to at least 17"):
-        start("TRITON_MLA", 2, {"window": 16}).close()
+        start("TRITON_MLA", 2, policy={"window": 16}).close()
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,8 @@ WORKER = (
     "worker.attention.choice",
     "worker.attention.flash",
     "worker.attention.triton",
+    "worker.attention.latent",
+    "worker.query_scale",
     "worker.rope.probe",
     "worker.rope.transformers",
     "worker.rope.fused_qwen",

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from vllm.model_executor.models import deepseek_v2, llama4, mistral
 
+from vllm_sink.compat.patch import Patch
+
 
 class _InCache(nn.Module):
     cache_ends: torch.Tensor
@@ -59,3 +61,13 @@ def scale_queries_in_cache(model: nn.Module, cache_ends: torch.Tensor, scaling: 
 
 # It makes the scale that `SinkDeepseekLayer` makes anew.
 RELIES_ON = ("vllm.model_executor.models.deepseek_v2:DeepseekV2Model.forward",)
+PATCH = Patch(
+    reason="These modules scale a query by its position in the text, which has no end.",
+    retire_when="A model takes the positions for its query scale apart from those for RoPE.",
+    is_required=True,
+    changes=(
+        "vllm.model_executor.models.mistral:MistralAttention.forward",
+        "vllm.model_executor.models.llama4:Llama4Attention.forward",
+        "vllm.model_executor.models.deepseek_v2:DeepseekV2DecoderLayer.forward",
+    ),
+)

@@ -15,6 +15,7 @@ from vllm.model_executor.layers.attention.mla_attention import MLACommonImpl, ML
 from vllm.v1.attention.backend import AttentionBackend, CommonAttentionMetadata
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills
 
+from vllm_sink.compat.patch import Patch
 from vllm_sink.kernels.sink_layer import Parts, Query, SinkLayer, Sinks
 from vllm_sink.kernels.tiling import MAX_LATENT_GROUP, parts_to_reserve
 from vllm_sink.policy import PolicyError
@@ -166,4 +167,10 @@ RELIES_ON = (
     f"{_BACKENDS}.cutlass_mla:CutlassMLAImpl",
     f"{_BACKENDS}.flashattn_mla:FlashAttnMLAImpl",
     f"{_BACKENDS}.triton_mla:TritonMLAImpl",
+)
+PATCH = Patch(
+    reason="Triton's backend reserves memory by the longest stream, unless its kernel masks a window.",
+    retire_when="It reserves by the layer's window.",
+    is_required=True,
+    changes=(f"{_BACKENDS}.triton_mla:TritonMLAImpl.reserve_workspace",),
 )
