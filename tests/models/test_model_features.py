@@ -16,17 +16,14 @@ def hybrid_model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("hybrid"), *SERVED["qwen3.5"])
 
 
-@pytest.fixture(scope="module")
-def hybrid(hybrid_model):
-    with Engine(hybrid_model, POLICY, language_model_only=True) as engine:
-        yield engine
-
-
-def test_a_hybrid_resumes_from_cached_blocks_and_recurrent_state(hybrid, hybrid_model):
-    (first,) = hybrid.generate([random_tokens(200)])
-    (second,) = hybrid.generate([first.token_ids + random_tokens(40, seed=1)], max_tokens=2)
+@pytest.mark.parametrize("family", ["qwen3.5", "nemotron-h", pytest.param("lfm2", marks=pytest.mark.slow)])
+def test_a_hybrid_resumes_from_cached_blocks_and_recurrent_state(family, tmp_path):
+    model = save_model(tmp_path, *SERVED[family])
+    with Engine(model, POLICY, language_model_only=True) as engine:
+        (first,) = engine.generate([random_tokens(200)])
+        (second,) = engine.generate([first.token_ids + random_tokens(40, seed=1)], max_tokens=2)
     assert second.num_cached_tokens >= 192
-    assert_exact(hybrid_model, second, SINKS, WINDOW)
+    assert_exact(model, second, SINKS, WINDOW)
 
 
 def project_both_ways(worker):

@@ -75,9 +75,14 @@ def test_as_many_chats_as_it_counts_stay_warm_beside_their_shared_pin(place):
 def test_full_attention_is_counted_at_the_length_of_the_users_streams():
     whole, _, _ = plan(tiny_model(), "--windows", WINDOW, 400, "--json").json()["rows"]
     full, small, large = plan(
-        tiny_model(), "--windows", WINDOW, 400, "--stream-length", 256, "--json"
+        tiny_model(), "--windows", WINDOW, 400, "--stream-length", 320, "--json"
     ).json()["rows"]
-    assert full["stream_bytes"] == large["stream_bytes"] == whole["stream_bytes"] // 2 > small["stream_bytes"]
+    assert (
+        full["stream_bytes"]
+        == large["stream_bytes"]
+        == whole["stream_bytes"] * 320 // 512
+        > small["stream_bytes"]
+    )
 
 
 def test_a_pin_above_the_default_ceiling_is_pointed_out():
