@@ -228,6 +228,7 @@ def save_model(folder, model_type, settings):
 def with_heads_of_32(settings):
     """The same model with heads twice as wide, which is the least that vLLM's Triton attention takes."""
     doubled = {"hidden_size", "head_dim", "global_head_dim", "rotary_dim", "out_hidden_size"}
+    doubled |= {"mamba_d_head", "mamba_d_ssm", "conv_dim", "block_dim"}
 
     def widen(key, value):
         if isinstance(value, dict):

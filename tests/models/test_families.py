@@ -28,8 +28,14 @@ ENGINE_OPTIONS = {
 }
 
 
-def families(quick):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in SERVED]
+# What reaches these families' attention is as in one of the others, so Triton's slow interpreter skips them.
+ORDINARY = {"minimax-m2", "granite", "seed-oss", "olmo2", "nemotron", "ernie4.5", "cohere", "exaone4"}
+ORDINARY |= {"starcoder2", "ministral3"}
+
+
+def families(quick, without=()):
+    names = [name for name in SERVED if name not in without]
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("family", families(QUICK))
@@ -51,7 +57,7 @@ def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
         assert oracle_error(model, long, SINKS, WINDOW, rerotate=False) > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", families(quick={"gpt-oss"}))
+@pytest.mark.parametrize("family", families(quick={"gpt-oss"}, without=ORDINARY))
 def test_matches_the_oracle_on_triton_attention_with_freed_blocks_poisoned(family, tmp_path):
     model_type, settings = SERVED[family]
     model, pins = save_model(tmp_path, model_type, with_heads_of_32(settings)), [SINKS, LONG_PIN]
