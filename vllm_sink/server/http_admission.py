@@ -72,7 +72,7 @@ class HttpAdmission(Admission):
         min_tokens = getattr(request, "min_tokens", None) or 0
         is_beam_search = getattr(request, "use_beam_search", False)
         admitted = [
-            self._admit_noting(prompt, options, asked, min_tokens, is_beam_search) for prompt in prompts
+            self.admit_noting(prompt, options, asked, min_tokens, is_beam_search) for prompt in prompts
         ]
         # Only a completion has several prompts. They share the request's length, which a beam search goes by.
         max_tokens = (min if is_beam_search else max)(each.max_tokens for each in admitted)
@@ -94,9 +94,9 @@ class HttpAdmission(Admission):
         """The token-in, token-out route sends sampling parameters as they are."""
         params = request.sampling_params
         asked = params.max_tokens if request.is_sampling_param_provided("max_tokens") else None
-        self._admit_noting(prompt, self.parse_options(params.extra_args), asked, params.min_tokens, False)
+        self.admit_noting(prompt, self.parse_options(params.extra_args), asked, params.min_tokens, False)
 
-    def _admit_noting(
+    def admit_noting(
         self,
         prompt: Prompt,
         options: RequestOptions,

@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import argparse
+import re
 from pathlib import Path
 
 from vllm_sink.tools.output import NO_MATPLOTLIB, can_draw
@@ -16,6 +17,13 @@ def positive(text: str) -> int:
     if not count(text):
         raise argparse.ArgumentTypeError("expected at least 1")
     return int(text)
+
+
+def percentage(text: str) -> float:
+    """The sign is required, because 0.5 could mean a half or half a percent."""
+    if not re.fullmatch(r"\d*\.?\d+ ?%", text):
+        raise argparse.ArgumentTypeError(f"expected a percentage such as 5%, not {text!r}")
+    return float(text[:-1]) / 100
 
 
 def picture_path(text: str) -> Path:
@@ -52,8 +60,18 @@ def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_text(parser: argparse.ArgumentParser, help: str, required: bool) -> None:
     parser.add_argument("--text", type=Path, metavar="FILE", required=required, help=help)
+    add_encoding(parser)
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding", metavar="NAME", help="the file's encoding, if it is not Unicode; as in cp1252"
+    )
+
+
+def add_windows(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--windows", type=positive, nargs="+", metavar="W", help=f"the windows to try (default: {default})"
     )
 
 

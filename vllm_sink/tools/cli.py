@@ -14,7 +14,7 @@ from typing import NoReturn
 from vllm_sink.policy import PolicyError
 from vllm_sink.tools.errors import UserError
 
-COMMANDS = ("demo", "eval", "inspect", "plan", "bench")
+COMMANDS = ("demo", "eval", "inspect", "replay", "plan", "bench")
 
 
 class _Parser(argparse.ArgumentParser):

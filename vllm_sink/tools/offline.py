@@ -4,6 +4,7 @@ The window is a setting of the engine, so each policy needs its own. vLLM is imp
 engine lives in a forked child, which starts in seconds and gives all GPU memory back when it ends.
 """
 
+import argparse
 import logging
 import os
 import signal
@@ -50,23 +51,44 @@ class Scores:
 
 def engine_arguments(model: str, flags: Sequence[str], policy_flags: Sequence[str] = ()) -> Any:
     """vLLM's `EngineArgs`, from the flags that `vllm serve` would take: the user's, then the command's."""
+    _import_vllm()
+    from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+
+    with loading(model):
+        # Only the asynchronous variant loads the plugins that add flags.
+        parsed = _parse(AsyncEngineArgs.add_cli_args, [f"--model={model}", *flags, *policy_flags])
+        arguments = EngineArgs.from_cli_args(parsed)
+    if not policy_flags and SETTINGS_KEY in arguments.additional_config:
+        raise UserError("This command sets the policy's flags itself. Drop those after the --.")
+    return arguments
+
+
+def server_arguments(model: str, flags: Sequence[str]) -> argparse.Namespace:
+    """As `vllm serve` parses them: the engine's flags and the API server's."""
+    _import_vllm()
+    with lasting_imports():
+        from vllm.entrypoints.common.cli_args import make_arg_parser
+
+    with loading(model):
+        return _parse(make_arg_parser, [f"--model={model}", *flags])
+
+
+def _import_vllm() -> None:
     quiet_libraries()
     os.environ.update(vllm_environment(), VLLM_ENABLE_V1_MULTIPROCESSING="0")
     with lasting_imports():
-        from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
-        from vllm.utils.argparse_utils import FlexibleArgumentParser
+        import vllm.engine.arg_utils  # noqa: F401
+
+
+def _parse(add_flags: Callable[[Any], Any], flags: Sequence[str]) -> argparse.Namespace:
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     def refuse(message: str) -> NoReturn:
         raise UserError(f"vLLM refused its flags: {message}")
 
-    # Only the asynchronous variant loads the plugins that add flags.
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser = add_flags(FlexibleArgumentParser())
     parser.error = refuse
-    with loading(model):
-        arguments = EngineArgs.from_cli_args(parser.parse_args([f"--model={model}", *flags, *policy_flags]))
-    if not policy_flags and SETTINGS_KEY in arguments.additional_config:
-        raise UserError("This command sets the policy's flags itself. Drop those after the --.")
-    return arguments
+    return parser.parse_args(flags)
 
 
 class Scorer:
@@ -77,13 +99,16 @@ class Scorer:
         with loading(model):
             self.config = config = arguments.create_model_config()
         self.tokenizer = load_tokenizer(config.tokenizer, config.tokenizer_revision, config.trust_remote_code)
+        self.streams: dict[str, int] = {}
+        """By label, how many streams the pool of each engine so far holds at steady state."""
         if not has_gpu():
             _import_cpu_engine()
 
     def score(self, label: str, flags: Sequence[str], prompts: Sequence[Prompt]) -> Iterator[Scores]:
         """Start an engine with these flags as well, and yield each prompt's scores under a progress bar."""
         configure = partial(engine_arguments, self.model, self.flags, flags)
-        with _engine_process(configure, prompts) as connection, progress_bars() as bars:
+        with _engine_process(configure, prompts) as (connection, streams), progress_bars() as bars:
+            self.streams[label] = streams
             bar = bars.add_task(f"{label:<24}", total=sum(map(len, prompts)))
             for _ in prompts:
                 while isinstance(message := connection.recv(), int):
@@ -106,7 +131,9 @@ def _import_cpu_engine() -> None:
 
 
 @contextmanager
-def _engine_process(configure: Callable[[], Any], prompts: Sequence[Prompt]) -> Iterator[Connection]:
+def _engine_process(
+    configure: Callable[[], Any], prompts: Sequence[Prompt]
+) -> Iterator[tuple[Connection, int]]:
     from vllm.utils.system_utils import get_mp_context
 
     # Fork, unless reading the model's config has initialised CUDA.
@@ -119,8 +146,8 @@ def _engine_process(configure: Callable[[], Any], prompts: Sequence[Prompt]) -> 
         assert process.pid is not None
         try:
             with status_console.status("Starting the engine"):
-                receiver.recv()
-            yield receiver
+                streams = receiver.recv()
+            yield receiver, streams
         except EOFError:
             process.join(5)
             cause = failure_in(Path(log.name).read_text(errors="replace"))
@@ -132,7 +159,7 @@ def _engine_process(configure: Callable[[], Any], prompts: Sequence[Prompt]) -> 
 def _run_engine(
     configure: Callable[[], Any], prompts: Sequence[Prompt], sender: Connection, log: str
 ) -> None:
-    """Sends None once it has started, a count of tokens after each step, and each prompt's scores."""
+    """Sends the streams that fit, then a count of tokens after each step, and each prompt's scores."""
     lead_group()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     for descriptor in (1, 2):
@@ -141,9 +168,12 @@ def _run_engine(
     arguments = configure()
     from vllm import LLMEngine
 
+    from vllm_sink.scheduler.capacity import fit_streams
+
     logging.disable(logging.NOTSET)
     engine = LLMEngine.from_engine_args(arguments)
-    sender.send(None)
+    core = engine.engine_core.engine_core
+    sender.send(fit_streams(core.vllm_config, core.scheduler.kv_cache_config)[1])
     step_tokens = engine.vllm_config.scheduler_config.max_num_batched_tokens
     for index, prompt in enumerate(prompts):
         token_ids = np.concatenate(prompt.parts).astype(int).tolist()

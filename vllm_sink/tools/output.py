@@ -48,9 +48,13 @@ def print_json(result: object) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
 
 
-def progress_bars() -> Progress:
+def progress_bars(transient: bool = False) -> Progress:
     return Progress(
-        *Progress.get_default_columns(), MofNCompleteColumn(), console=status_console, refresh_per_second=2
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=status_console,
+        refresh_per_second=2,
+        transient=transient,
     )
 
 
@@ -69,6 +73,11 @@ def drawing_if_possible(draw: Callable[..., None]) -> Callable[..., None]:
             note(f"No picture was saved: {NO_MATPLOTLIB}")
 
     return draw_or_explain
+
+
+def percent_text(share: float) -> str:
+    """A limit as the user gave it, without rounding."""
+    return f"{100 * share:g}%"
 
 
 def percent_format() -> "Formatter":

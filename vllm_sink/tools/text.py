@@ -5,6 +5,7 @@ import json
 import operator
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -27,15 +28,22 @@ def read_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 
 def _decode(path: Path, encoding: str | None) -> Iterator[str]:
-    with path.open("rb") as raw:
-        try:
-            text = io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek()))
-            while piece := text.read(PIECE_CHARACTERS):
-                yield piece + text.readline(PIECE_CHARACTERS)
-        except (UnicodeError, LookupError) as error:
-            raise UserError(
-                f"Cannot read {path} as text: {error}. Save it as UTF-8, or name its --encoding."
-            ) from error
+    with path.open("rb") as raw, decoding(path, raw, encoding) as text:
+        while piece := text.read(PIECE_CHARACTERS):
+            yield piece + text.readline(PIECE_CHARACTERS)
+
+
+@contextmanager
+def decoding(
+    path: Path, raw: io.BufferedReader, encoding: str | None, errors: str = "strict"
+) -> Iterator[io.TextIOWrapper]:
+    """The text of an open file, with plain line ends and no byte order mark."""
+    try:
+        yield io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek()), errors)
+    except (UnicodeError, LookupError) as error:
+        raise UserError(
+            f"Cannot read {path} as text: {error}. Save it as UTF-8, or name its --encoding."
+        ) from error
 
 
 def encode_pieces(pieces: Iterable[str], encode: Callable[[str], list[int]]) -> Iterator[int]:

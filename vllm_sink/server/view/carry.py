@@ -30,15 +30,15 @@ class LeftOut:
     num_tokens: int
 
 
-def leave_out(view: View, seam: int, kept: Iterable[int]) -> LeftOut | None:
+def leave_out(view: View, seam: int, kept: Iterable[int], stride: int | None = None) -> LeftOut | None:
     """None until the chat has grown far enough from step `seam`, before which the last gap is.
 
-    The steps `kept` stay in any case.
+    The steps `kept` stay in any case. `stride` is that growth in tokens, where no cache must stay warm.
     """
     sent, settings = view.sent, view.settings
     edges = [0, *sent.reply_starts, len(sent)]
     reach = _reach(settings)
-    most = reach * 5 // 4 + _stride(reach, settings, sent.has_media)
+    most = reach * 5 // 4 + (stride or _stride(reach, settings, sent.has_media))
     if settings.overflow == "none" or sent.at_most(edges[seam], len(sent)) <= most:
         return None
     opening = opening_of(sent, settings)

@@ -1,20 +1,32 @@
 """Compare cache policies on your model and text, through the real engine.
 
-With --text: streaming perplexity of a plain window and several sink counts at one cache size, beside full
-attention and a window recomputed from scratch. With --recall: which generated facts the model can repeat.
-With --recall --chat: the same in a chat, with the server's search of evicted messages on and off.
+With --text: the perplexity that each window loses against full attention, the streams that fit, and the best
+sink count. With --recall: which generated facts the model can repeat. With --recall --chat: the same in a
+chat, with the server's search of evicted messages on and off.
 """
 
 import argparse
 from dataclasses import asdict
 from pathlib import Path
 
+from vllm_sink.policy import Settings
 from vllm_sink.tools import arguments
 from vllm_sink.tools.arguments import count, positive
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.output import print_json
 
-PERPLEXITY_ONLY = ("text", "encoding", "max_tokens", "span", "recompute_windows", "no_full_attention")
+DEFAULT_CACHE = 1024
+DEFAULT_MAX_LOSS = 0.05
+SWEEP_ONLY = ("windows", "max_loss")
+PERPLEXITY_ONLY = (
+    "text",
+    "encoding",
+    "max_tokens",
+    "span",
+    "recompute_windows",
+    "no_full_attention",
+    *SWEEP_ONLY,
+)
 RECALL_ONLY = ("trials", "kv_full_layers", "chat")
 TEXT_ONLY = ("kv_full_layers", "plot")
 CHAT_ONLY = ("kv_recall_tokens",)
@@ -23,7 +35,11 @@ CHAT_ONLY = ("kv_recall_tokens",)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser)
     parser.add_argument(
-        "--cache", type=positive, default=1024, metavar="N", help="sinks plus window (default: 1024)"
+        "--cache",
+        type=positive,
+        metavar="N",
+        help=f"sinks plus window, at which sink counts are compared (default: {DEFAULT_CACHE}, or with "
+        "--windows the smallest)",
     )
     parser.add_argument(
         "--sinks",
@@ -33,12 +49,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="sink counts to compare with the plain window (default: 1 4 16 64); --recall takes one (16)",
     )
     arguments.add_text(parser, "the text to score", required=False)
+    arguments.add_windows(parser, "that of --cache if given, or else caches from 256 to 4096 tokens")
     arguments.add_dtype(parser)
     arguments.add_json(parser)
     arguments.add_plot(parser, "perplexity.png or recall.png")
     arguments.add_vllm_flags(parser)
 
     group = parser.add_argument_group("perplexity")
+    group.add_argument(
+        "--max-loss",
+        type=arguments.percentage,
+        metavar="PERCENT",
+        help="recommend a window only if its perplexity is at most this far above full attention's "
+        f"(default: {DEFAULT_MAX_LOSS:.0%}%)",
+    )
     group.add_argument(
         "--max-tokens", type=positive, metavar="N", help="score only the text's first N tokens"
     )
@@ -87,6 +111,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     _refuse_flags(args, PERPLEXITY_ONLY if args.recall else RECALL_ONLY, "--recall", args.recall)
     _refuse_flags(args, TEXT_ONLY if args.chat else CHAT_ONLY, "--chat", args.chat)
+    if args.no_full_attention:
+        _refuse_flags(args, SWEEP_ONLY, "--no-full-attention", True)
+    args.is_cache_given = args.cache is not None
+    args.cache = args.cache or (min(args.windows) + Settings.sink_tokens if args.windows else DEFAULT_CACHE)
     if args.recall and args.sinks and len(args.sinks) > 1:
         raise UserError("--recall takes one count after --sinks.")
     if args.sinks and max(args.sinks) >= args.cache:
@@ -112,16 +140,20 @@ def _refuse_flags(args: argparse.Namespace, names: tuple[str, ...], mode: str, i
 
 
 def _run_perplexity(args: argparse.Namespace) -> None:
-    from vllm_sink.tools.eval import comparison, perplexity, perplexity_report
+    from vllm_sink.tools.eval import perplexity_report, schedule, sweep, sweep_report
 
-    result = comparison.compare(args.model, args.cache, perplexity.measure(args), args.span, args.vllm_flags)
+    runs = schedule.measure(args)
+    comparison = runs.comparison
+    max_loss = DEFAULT_MAX_LOSS if args.max_loss is None else args.max_loss
+    windows = sweep.judge(args.model, args.vllm_flags, runs.chosen, runs.by_window, runs.full, max_loss)
     if args.json:
-        print_json(asdict(result))
+        print_json(asdict(comparison) | asdict(windows))
     else:
-        perplexity_report.print_tables(result)
-    perplexity_report.draw(result, args.plot or Path("perplexity.png"))
+        perplexity_report.print_tables(comparison)
+        sweep_report.print_windows(windows)
+    perplexity_report.draw(comparison, windows, args.plot or Path("perplexity.png"))
     if not args.json:
-        perplexity_report.print_recommendation(result)
+        sweep_report.print_recommendation(windows)
 
 
 def _run_recall(args: argparse.Namespace) -> None:

@@ -1,14 +1,11 @@
-"""From losses to perplexities, paired differences and a recommendation."""
+"""From losses to perplexities, paired differences and the best sink count."""
 
 import math
-import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from vllm_sink.policy import Settings
-from vllm_sink.tools.arguments import sink_flags
 from vllm_sink.tools.eval.perplexity import MIN_COMPARED_TOKENS, Run
 
 NUM_BATCHES = 32
@@ -33,7 +30,7 @@ class PolicyResult:
     sink_tokens: int | None
     window: int | None
     estimated: bool
-    """Its perplexities are the recommended policy's, scaled by the difference on its sample."""
+    """Its perplexities are the baseline's, scaled by the difference on its sample."""
     perplexity: float | None
     """Over the positions after the cache has filled. None if the run ends before the text does."""
     difference: Difference | None
@@ -49,13 +46,12 @@ class Comparison:
     span: int
     curve_step: int
     policies: list[PolicyResult]
-    recommended: str
-    command: str
+    baseline: str
+    """The policy with the best sink count, which the others are compared with."""
 
 
-def compare(model: str, cache: int, runs: list[Run], span: int | None, flags: Sequence[str]) -> Comparison:
-    chosen = recommend(runs, cache)
-    assert chosen.sink_tokens is not None
+def compare(model: str, cache: int, runs: list[Run], span: int | None) -> Comparison:
+    chosen = choose_sinks(runs, cache)
     num_positions = len(chosen.losses)
     span = span or default_span(num_positions + 1)
     step = max(1, span // CURVE_POINTS_PER_SPAN)
@@ -72,8 +68,7 @@ def compare(model: str, cache: int, runs: list[Run], span: int | None, flags: Se
         )
         for run in runs
     ]
-    command = ["vllm", "serve", model, *flags, *sink_flags(chosen.sink_tokens, cache - chosen.sink_tokens)]
-    return Comparison(model, cache, num_positions + 1, span, step, policies, chosen.name, shlex.join(command))
+    return Comparison(model, cache, num_positions + 1, span, step, policies, chosen.name)
 
 
 def default_span(num_tokens: int) -> int:
@@ -83,7 +78,7 @@ def default_span(num_tokens: int) -> int:
     return min(max(4096, least), most)
 
 
-def recommend(runs: list[Run], cache: int) -> Run:
+def choose_sinks(runs: list[Run], cache: int) -> Run:
     """The server's default, unless it is measurably worse than the best; then the best."""
     policies = [run for run in runs if run.sink_tokens is not None]
     best = min(policies, key=lambda run: _mean(run.losses[cache:]))

@@ -1,6 +1,5 @@
 """Each token's loss under each policy. The loss at position t is that of token t + 1."""
 
-import argparse
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,12 +8,10 @@ import numpy as np
 
 from vllm_sink.policy import MAX_STREAM_LIMIT
 from vllm_sink.tools.arguments import sink_flags
-from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.offline import Prompt, Scorer, Scores
-from vllm_sink.tools.text import opening_tokens, read_pieces, tokenize
+from vllm_sink.tools.text import opening_tokens
 
-DEFAULT_SINKS = (1, 4, 16, 64)
-DEFAULT_RECOMPUTED_WINDOWS = 32
+FULL_ATTENTION = "full attention"
 # A recomputed window scores its last sixteenth, so those tokens see nearly the whole cache.
 RECOMPUTED_FRACTION = 16
 MIN_COMPARED_TOKENS = 64
@@ -31,31 +28,11 @@ class Run:
     """None for a reference, which is no setting of the server."""
     positions: np.ndarray | None = None
     """Where a sampled run has its losses, ascending. Other runs have them from position 0 on."""
+    streams: int | None = None
+    """How many fit the pool of the engine that made the run."""
 
 
-def measure(args: argparse.Namespace) -> list[Run]:
-    cache, needed = args.cache, args.cache + max(args.cache, MIN_COMPARED_TOKENS + 1)
-    if args.max_tokens and args.max_tokens < needed:
-        raise UserError(f"--max-tokens must be at least {needed} for a --cache of {cache}.")
-    pieces = read_pieces(args.text, args.encoding)
-    scorer = Scorer(args.model, args.vllm_flags)
-    context = scorer.config.max_model_len
-    if cache > context:
-        raise UserError(f"--cache {cache} is more than the {context} tokens that the model sees.")
-    tokens = tokenize(pieces, scorer.tokenizer, args.max_tokens)
-    if len(tokens) < needed:
-        raise UserError(
-            f"{args.text} is too short: it has {len(tokens)} tokens, and a --cache of {cache} needs {needed}."
-        )
-    sink_counts = {0, *(args.sinks or [count for count in DEFAULT_SINKS if count <= cache // 2])}
-    num_windows = DEFAULT_RECOMPUTED_WINDOWS if args.recompute_windows is None else args.recompute_windows
-    # First, because full attention is the likeliest not to fit.
-    measured = references(scorer, tokens, cache, num_windows, full=not args.no_full_attention)
-    return [stream(scorer, tokens, count, cache - count) for count in sorted(sink_counts)] + measured
-
-
-def stream(scorer: Scorer, tokens: np.ndarray, sink_tokens: int, window: int) -> Run:
-    name = {0: "plain window", 1: "1 sink"}.get(sink_tokens, f"{sink_tokens} sinks")
+def stream(scorer: Scorer, name: str, tokens: np.ndarray, sink_tokens: int, window: int) -> Run:
     config = scorer.config
     # A model's own local layers may see further than the window. A recurrent layer has no horizon.
     reach = max(window, config.get_sliding_window() or 0) - 1
@@ -63,7 +40,8 @@ def stream(scorer: Scorer, tokens: np.ndarray, sink_tokens: int, window: int) ->
     prompts = segments(tokens, sink_tokens, horizon, max(MIN_SEGMENT_TOKENS, SEGMENT_HORIZONS * horizon))
     limit = min(max(map(len, prompts)) + 1, MAX_STREAM_LIMIT)
     flags = [*sink_flags(sink_tokens, window), "--kv-stream-limit", str(limit)]
-    return Run(name, _store(scorer.score(name, flags, prompts)), sink_tokens)
+    losses = _store(scorer.score(name, flags, prompts))
+    return Run(name, losses, sink_tokens, streams=scorer.streams[name])
 
 
 def segments(tokens: np.ndarray, sink_tokens: int, horizon: int, length: int) -> list[Prompt]:
@@ -80,10 +58,14 @@ def segments(tokens: np.ndarray, sink_tokens: int, horizon: int, length: int) ->
     return prompts
 
 
+def longest_prompt(scorer: Scorer) -> int:
+    """Under full attention. vLLM wants room for one generated token behind it."""
+    return scorer.config.max_model_len - 1
+
+
 def references(scorer: Scorer, tokens: np.ndarray, cache: int, num_windows: int, full: bool) -> list[Run]:
     """Full attention and recomputed windows, from one engine with the policy off."""
-    # vLLM wants room for one generated token behind a prompt.
-    longest = scorer.config.max_model_len - 1
+    longest = longest_prompt(scorer)
     whole = tokens[:longest]
     prompts = [Prompt((whole,), len(whole) - 1)] if full else []
     opening = opening_tokens(scorer.tokenizer)
@@ -92,7 +74,7 @@ def references(scorer: Scorer, tokens: np.ndarray, cache: int, num_windows: int,
         return []
     flags = ["--max-model-len", str(max(map(len, prompts)) + 1)]
     losses = [-scores.logprobs for scores in scorer.score("references", flags, prompts)]
-    runs = [Run("full attention", losses.pop(0))] if full else []
+    runs = [Run(FULL_ATTENTION, losses.pop(0), streams=scorer.streams["references"])] if full else []
     return [*runs, Run("recomputed window", np.concatenate(losses), positions=positions)] if windows else runs
 
 

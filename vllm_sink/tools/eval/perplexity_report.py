@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from vllm_sink.tools.eval.comparison import Comparison, PolicyResult
+from vllm_sink.tools.eval.sweep import Sweep
+from vllm_sink.tools.eval.sweep_report import draw_windows
 from vllm_sink.tools.output import drawing_if_possible, figure, percent_format, print_table, say
 
 
@@ -20,17 +22,12 @@ def print_tables(result: Comparison) -> None:
         ),
     )
     print_table(
-        f"After the cache has filled, against {result.recommended} on the same tokens",
+        f"After the cache has filled, against {result.baseline} on the same tokens",
         ["policy", "perplexity", "difference", "95% interval", "tokens"],
         ([policy.name, _number(policy, policy.perplexity), *_gap(policy)] for policy in result.policies),
     )
     if any(policy.estimated for policy in result.policies):
         say("~ Estimated from a sample of windows.")
-
-
-def print_recommendation(result: Comparison) -> None:
-    say(f"Recommended for a cache of {result.cache:,} tokens. Text that leaves the window is forgotten.")
-    say(result.command)
 
 
 def _number(policy: PolicyResult, perplexity: float | None) -> str:
@@ -45,12 +42,16 @@ def _gap(policy: PolicyResult) -> list[str]:
 
 
 @drawing_if_possible
-def draw(result: Comparison, path: Path) -> None:
-    with figure(path, 10, 4) as drawing:
-        curves, gaps = drawing.subplots(1, 2, width_ratios=[5, 2])
+def draw(result: Comparison, sweep: Sweep, path: Path) -> None:
+    num_rows = 2 if sweep.windows else 1
+    with figure(path, 10, 4 * num_rows) as drawing:
+        *above, below = drawing.subfigures(num_rows, squeeze=False)[:, 0]
+        for panel in above:
+            draw_windows(panel.subplots(), sweep)
+        curves, gaps = below.subplots(1, 2, width_ratios=[5, 2])
         _draw_curves(curves, result)
         _draw_gaps(gaps, result)
-        drawing.legend(loc="outside lower center", ncols=min(len(result.policies), 7), fontsize=9)
+        below.legend(loc="outside lower center", ncols=min(len(result.policies), 7), fontsize=9)
 
 
 def _colour(policy: PolicyResult, result: Comparison) -> Any:
@@ -90,7 +91,7 @@ def _draw_gaps(axes: Any, result: Comparison) -> None:
             axes.errorbar(gap.change, row, xerr=error, fmt="o", color=_colour(policy, result), markersize=4)
             label = {"xytext": (6, 0), "textcoords": "offset points", "va": "center", "fontsize": 9}
             axes.annotate(f"{gap.change:+.1%}", (max(gap.high, 0), row), **label)
-        elif policy.name == result.recommended:
+        elif policy.name == result.baseline:
             axes.plot(0, row, "o", color=_colour(policy, result), markersize=4)
     axes.axvline(0, color="grey", linewidth=0.8)
     axes.set_yticks(range(len(result.policies)), [policy.name for policy in result.policies])
@@ -98,4 +99,4 @@ def _draw_gaps(axes: Any, result: Comparison) -> None:
     left, right = axes.get_xlim()
     axes.set_xlim(left, right + 0.3 * (right - left))
     axes.xaxis.set_major_formatter(percent_format())
-    axes.set(title=f"Against {result.recommended}", xlabel="perplexity, 95% interval")
+    axes.set(title=f"Against {result.baseline}", xlabel="perplexity, 95% interval")

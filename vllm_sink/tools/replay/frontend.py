@@ -1,0 +1,91 @@
+"""The part of a server that renders and admits chats, with no engine behind it."""
+
+import argparse
+import asyncio
+import copy
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from starlette.datastructures import State
+from vllm.engine.arg_utils import EngineArgs
+from vllm.entrypoints.launchers.render.app_state import init_render_app_state
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.exceptions import VLLMValidationError
+
+from vllm_sink.policy import SETTINGS_KEY, SinkPolicy
+from vllm_sink.server.http_admission import HttpAdmission
+from vllm_sink.server.metrics.request_counts import Reason
+from vllm_sink.server.options import RequestOptions
+from vllm_sink.server.prompt_notes import Prompt
+from vllm_sink.tools.loading import loading
+from vllm_sink.tools.replay.records import Malformed
+
+
+class Refused(VLLMValidationError):
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class TrialAdmission(HttpAdmission):
+    """One of several policies that share a renderer. Its pool is taken to hold any pin up to the ceiling."""
+
+    num_left_out = 0
+    """Messages of the chat at hand that are not sent."""
+
+    @property
+    def ceiling(self) -> int:
+        return self.policy.max_sink_tokens
+
+    def granted(self, pin: int) -> int:
+        return min(pin, self.ceiling)
+
+    def prepare(self, request: Any) -> RequestOptions:
+        return replace(super().prepare(request), num_left_out=self.num_left_out)
+
+    def admit_request(self, request: Any, options: RequestOptions, prompts: list[Prompt]) -> None:
+        """Left to the caller, who admits one rendering under many policies."""
+
+    def refuse(self, reason: Reason, message: str, parameter: str | None) -> NoReturn:
+        raise Refused(reason, message)
+
+
+class Frontend:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        config = self._config(None)
+        state = State()
+        with loading(arguments.model):
+            asyncio.run(init_render_app_state(config, state, arguments))
+        self._online = state.online_renderer
+        # Tools are printed whether or not a parser for their calls is named.
+        self._online.enable_auto_tools = True
+        self.renderer = self._online.renderer
+        self.widest: SinkPolicy = self.renderer.admission.policy
+        """Its cache is all that the model sees."""
+
+    def policy(self, window: int) -> SinkPolicy:
+        policy = SinkPolicy.of(self._config(window))
+        assert policy is not None
+        return policy
+
+    def admission(self, policy: SinkPolicy) -> TrialAdmission:
+        return TrialAdmission(self.renderer, policy)
+
+    async def render(self, request: Any, admission: TrialAdmission) -> Prompt:
+        self._online.kv_admission = self.renderer.admission = admission
+        try:
+            rendered = await self._online.render_chat(request)
+        except Refused:
+            raise
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise Malformed(f"the server cannot render it: {error}") from error
+        if isinstance(rendered, ErrorResponse):
+            raise Malformed(f"the server cannot render it: {rendered.error.message}")
+        return rendered[1][0]
+
+    def _config(self, window: int | None) -> Any:
+        arguments = copy.deepcopy(self._arguments)
+        arguments.additional_config[SETTINGS_KEY]["window"] = window
+        with loading(arguments.model):
+            return EngineArgs.from_cli_args(arguments).create_engine_config()
