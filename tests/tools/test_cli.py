@@ -35,6 +35,7 @@ def test_flags_after_two_dashes_go_to_vllm():
         ("eval m --cache -3", "whole number"),
         ("eval m --plot no/such/folder.png", "no folder no/such"),
         ("eval m --plot picture.txt", "must end in .png"),
+        ("eval m --max-loss 0.05", "such as 5%"),
         ("plan m --gpu-memory 80", "such as 80GiB"),
         ("inspect m --text t -- --seed 3", "no flags for vLLM"),
     ],
@@ -56,6 +57,10 @@ def test_a_bad_argument_gets_one_line(argv, cause, capsys):
         ("eval m --text t --max-tokens 100", "at least 2048"),
         ("eval m --recall --sinks 1 2", "takes one count"),
         ("eval m --text no-such-file", "no-such-file"),
+        ("eval m --recall --windows 64", "--windows has no effect with --recall"),
+        ("eval m --text t --no-full-attention --max-loss 1%", "no effect with --no-full-attention"),
+        ("replay no-such-file", "no-such-file"),
+        ("replay .", "must be a regular file"),
         ("inspect m --text .", "Is a directory"),
     ],
 )

@@ -39,6 +39,7 @@ def evaluated(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("eval")
     (folder / "story.txt").write_text(STORY, encoding="utf-8-sig", newline="\r\n")
     flags = ["--cache", CACHE, "--sinks", 4, "--span", 1, "--recompute-windows", 64, "--json"]
+    flags += ["--windows", 12, 40, "--max-loss", "1000%"]
     flags += ["--text", folder / "story.txt", "--plot", folder / "plot.png", *EXACT_AND_SMALL]
     result = run_command("eval", model, *flags, constants=SHORT_SEGMENTS).json()
     assert (folder / "plot.png").stat().st_size
@@ -73,9 +74,24 @@ def test_a_recomputed_window_sees_one_cache_of_fresh_tokens(model, evaluated):
 
 def test_the_recommendation_is_the_better_policy(evaluated):
     best = min(evaluated["plain window"], evaluated["4 sinks"], key=lambda policy: policy["perplexity"])
-    assert evaluated["command"].endswith(
-        f"--kv-sink-tokens {best['sink_tokens']} --kv-window {best['window']}"
-    )
+    assert evaluated["recommended"] == evaluated["baseline"] == best["name"]
+    assert evaluated["command"].endswith(f"--kv-sink-tokens {best['sink_tokens']} --kv-window 12")
+
+
+def test_each_windows_loss_matches_the_oracle_on_the_same_tokens(model, evaluated):
+    sink_tokens, tokens = evaluated[evaluated["baseline"]]["sink_tokens"], TOKENS[: TRAINED_LENGTH - 1]
+    full = oracle_losses(model, tokens, 0, TRAINED_LENGTH)
+    small, large = evaluated["windows"]
+    for row, window in ((small, 12), (large, 40)):
+        gap = (oracle_losses(model, tokens, sink_tokens, window) - full)[sink_tokens + 40 :].mean()
+        assert (row["window"], row["loss"]["change"]) == (window, pytest.approx(math.expm1(gap), abs=2e-4))
+
+
+def test_streams_are_those_that_the_pool_holds(evaluated):
+    # Blocks of 64 tokens at 512 bytes each, less the null block. A window may straddle two.
+    blocks, pinned = 2**24 // (64 * 512) - 1, evaluated[evaluated["baseline"]]["sink_tokens"] > 0
+    assert [row["streams"] for row in evaluated["windows"]] == [blocks // (2 + pinned)] * 2
+    assert evaluated["full_attention"]["streams"] == blocks // (TRAINED_LENGTH // 64)
 
 
 @pytest.mark.slow
@@ -114,6 +130,7 @@ def test_recomputed_windows_keep_the_opening_token_and_never_overlap():
     ("flags", "cause"),
     [
         (["--cache", 128, "--max-tokens", 256, "--", "--max-model-len", 64], "more than the 64 tokens"),
+        (["--windows", 8, 100], "--windows 100 needs"),
         (["--cache", 16, "--", "--no-such-flag"], "--no-such-flag"),
         (["--cache", 16, "--", "--kv-window", 8], "sets the policy's flags itself"),
         (["--cache", 16, "--", "--kv-cache-memory-bytes", 20_000], "engine stopped: To serve at least one"),

@@ -66,6 +66,8 @@ def _colour(policy: PolicyResult, result: Comparison) -> Any:
 
 
 def _draw_curves(axes: Any, result: Comparison) -> None:
+    from matplotlib.ticker import LogFormatter
+
     starts: np.ndarray = np.arange(0, result.num_tokens - 1, result.curve_step)
     middles = (starts + np.minimum(starts + result.curve_step, result.num_tokens)) / 2
     for policy in result.policies:
@@ -82,6 +84,9 @@ def _draw_curves(axes: Any, result: Comparison) -> None:
     low, high = axes.get_ylim()
     if high > 5 * low:
         axes.set_yscale("log")
+        # The default labels are written as mathematics, which these figures do not parse.
+        axes.yaxis.set_major_formatter(LogFormatter())
+        axes.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
 
 
 def _draw_gaps(axes: Any, result: Comparison) -> None:

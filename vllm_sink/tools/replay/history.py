@@ -12,6 +12,8 @@ from vllm_sink.server.view.carry import leave_out
 from vllm_sink.server.view.ruler import Message, Unmeasurable
 from vllm_sink.server.view.view import View
 
+# Measuring a shorter chat's messages would cost more than leaving some out saves.
+LONG_CACHES = 3.5
 # Past this share of the stream limit, the server's own cut depends on all of the chat.
 WHOLE_FROM_SHARE = 3 / 4
 
@@ -32,16 +34,18 @@ class History:
             self._may_leave_out = False
         return bool(is_near)
 
-    def shorten(self, view: View) -> None:
+    def shorten(self, view: View, num_prompt: int) -> None:
         """`view` is that of `messages`. gpt-oss's is of other messages, so its chats stay whole."""
         sent, settings = view.sent, view.settings
         if not (self._may_leave_out and isinstance(sent.ruler, TemplateRuler)):
+            return
+        if not view.is_changed and num_prompt < LONG_CACHES * settings.cache:
             return
         # No logits are computed, so no horizon is needed. A chat that must be whole is refused either way.
         overflow = "history" if settings.overflow == "none" else settings.overflow
         shallow = replace(view, settings=replace(settings, horizon=1, overflow=overflow))
         with suppress(Unmeasurable):
-            if left_out := leave_out(shallow, self._seam, (), stride=2 * settings.cache):
+            if left_out := leave_out(shallow, self._seam, (), stride=settings.cache):
                 edges = [0, *sent.reply_starts, len(sent)]
                 dropped = {index for step in left_out.steps for index in range(edges[step], edges[step + 1])}
                 self.lacks_reminders |= not sent.gathered.isdisjoint(dropped)

@@ -73,8 +73,8 @@ class _Turn:
                 raise Malformed(f"the server refuses it: {refusal}") from None
             view = prompt and PromptNotes.of(prompt).view
             outcome = Outcome("refused", await self._needed_pin(trial, history), refusal.reason)
-        if view:
-            history.shorten(view)
+        if prompt and view:
+            history.shorten(view, len(prompt["prompt_token_ids"]))
         return outcome
 
     async def _render(self, admission: TrialAdmission, history: History) -> Prompt:
