@@ -140,7 +140,7 @@ def model(tmp_path_factory):
 def log(tmp_path, model):
     """A system prompt that the smaller window's ceiling has no room for, a picture and a bad line."""
     picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-    chat = said("system", *["user", "assistant"] * 4)
+    chat = said("system", *["user", "assistant"] * 6)
     chat["messages"][0]["content"] = "Be brief. " * 20
     chat["messages"][1]["content"] = [picture, {"type": "text", "text": "Hi."}]
     lines = [{"model": str(model), **chat}, {"conversations": []}, {"text": "Hi."}]
@@ -151,17 +151,18 @@ def test_it_ends_with_flags_under_which_the_log_is_served(log, model):
     flags = ["--windows", 100, 400, "--skip-malformed"]
     outcome = run_command("replay", log, *flags, "--", "--kv-sink-tokens", 4)
     assert outcome.status == 0, outcome.stderr
-    for note in ("4 turns of 1 chat", "1 media part", "1 chat with nothing", "line 3: expected", "forgotten"):
+    for note in ("6 turns of 1 chat", "1 media part", "1 chat with nothing", "line 3: expected", "forgotten"):
         assert note in outcome.stdout
     command = "--kv-sink-tokens 4 --kv-policy sink --kv-window 100 --kv-max-sink-tokens 256"
     assert shlex.split(outcome.stdout.splitlines()[-1]) == ["vllm", "serve", str(model), *command.split()]
 
 
+@pytest.mark.slow
 def test_it_says_when_no_window_is_within_the_limits(log):
     flags = ["--windows", 100, 200, "--max-chats", 1, "--min-unchanged", "100%", "--json"]
     result = run_command("replay", log, *flags, "--", "--kv-max-sink-tokens", 16).json()
     assert [(row["window"], row["refused_by_reason"]) for row in result["rows"]] == [
-        (window, {"pin_ceiling": 4}) for window in (100, 200)
+        (window, {"pin_ceiling": 6}) for window in (100, 200)
     ]
     assert not result["meets_limits"]
     # Each byte is a token, and so is each control token, written _ here.

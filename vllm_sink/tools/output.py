@@ -49,12 +49,14 @@ def print_json(result: object) -> None:
 
 
 def progress_bars(transient: bool = False) -> Progress:
+    """Transient bars vanish when they end, so they are shown only on a terminal."""
     return Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),
         console=status_console,
         refresh_per_second=2,
         transient=transient,
+        disable=transient and not status_console.is_terminal,
     )
 
 

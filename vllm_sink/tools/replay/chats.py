@@ -13,9 +13,8 @@ from vllm_sink.server.media.parts import field_of, has_embeddings
 from vllm_sink.server.message_parts import listed
 from vllm_sink.server.view.ruler import SYSTEM_ROLES, Message
 from vllm_sink.tools.replay import sharegpt
-from vllm_sink.tools.replay.records import Malformed
+from vllm_sink.tools.replay.records import MESSAGE_KEYS, Malformed, body_of
 
-MESSAGE_KEYS = ("messages", "conversations", "conversation")
 # Beside messages and tools, the fields that bear on what the model sees or on the answer's length.
 REQUEST_FIELDS = (
     "max_tokens",
@@ -41,16 +40,6 @@ class LoggedChat:
     """For each turn, how many of the messages were sent."""
     num_media: int
     """Parts that were left out of the messages."""
-
-
-def body_of(record: Any) -> dict[str, Any]:
-    """A batch file has each request under `body`."""
-    if isinstance(record, Malformed):
-        raise record
-    body = record.get("body", record) if isinstance(record, dict) else None
-    if not isinstance(body, dict) or body.keys().isdisjoint(MESSAGE_KEYS):
-        raise Malformed('expected an object with "messages", "conversations", or a "body" with "messages"')
-    return body
 
 
 def read_chat(record: Any, last_turn_only: bool) -> LoggedChat | None:

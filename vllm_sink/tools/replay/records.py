@@ -13,6 +13,7 @@ import ijson
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.text import PIECE_CHARACTERS, decoding
 
+MESSAGE_KEYS = ("messages", "conversations", "conversation")
 _NOT_UNICODE = "it is not UTF-8; name the file's --encoding"
 
 
@@ -35,6 +36,16 @@ def read_records(path: Path, raw: io.BufferedReader, encoding: str | None) -> It
                 pieces = chain([first], pieces)
                 yield from _array_items(path, pieces) if start.startswith("[") else _lines(pieces)
                 return
+
+
+def body_of(record: Any) -> dict[str, Any]:
+    """A batch file has each request under `body`."""
+    if isinstance(record, Malformed):
+        raise record
+    body = record.get("body", record) if isinstance(record, dict) else None
+    if not isinstance(body, dict) or body.keys().isdisjoint(MESSAGE_KEYS):
+        raise Malformed('expected an object with "messages", "conversations", or a "body" with "messages"')
+    return body
 
 
 def _numbered_pieces(text: io.TextIOWrapper) -> Iterator[tuple[int, str]]:

@@ -12,7 +12,7 @@ from vllm_sink.policy import SETTINGS_KEY, SinkPolicy
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.importing import lasting_imports
 from vllm_sink.tools.offline import server_arguments
-from vllm_sink.tools.replay.records import read_records
+from vllm_sink.tools.replay.records import Malformed, body_of, read_records
 
 if TYPE_CHECKING:
     from vllm_sink.tools.replay.passes import Log
@@ -41,6 +41,7 @@ def replay(args: argparse.Namespace) -> Replay:
     model = _model(args)
     # The verdicts do not depend on the device, and a GPU that is serving should be left alone.
     os.environ[CPU_MODE_VARIABLE] = "1"
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     arguments = server_arguments(model, ["--kv-policy", "sink", *args.vllm_flags])
     settings = arguments.additional_config[SETTINGS_KEY]
     if "window" in settings or settings["name"] != "sink":
@@ -77,8 +78,13 @@ def _model(args: argparse.Namespace) -> str:
         first = next(read_records(args.chats, raw, args.encoding), None)
     if first is None:
         raise UserError(f"{args.chats} has no chats in it.")
-    body = first.value.get("body", first.value) if isinstance(first.value, dict) else None
-    if not isinstance(model := args.model or (isinstance(body, dict) and body.get("model")), str):
+    if args.model:
+        return args.model
+    try:
+        model = body_of(first.value).get("model")
+    except Malformed as error:
+        raise UserError(f"{args.chats}, {first.place}: {error}.") from None
+    if not isinstance(model, str):
         raise UserError(f"The first chat of {args.chats} names no model. Add --model.")
     return model
 
