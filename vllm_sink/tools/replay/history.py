@@ -45,6 +45,9 @@ class History:
         overflow = "history" if settings.overflow == "none" else settings.overflow
         shallow = replace(view, settings=replace(settings, horizon=1, overflow=overflow))
         with suppress(Unmeasurable):
+            if settings.overflow == "none" and sent.gathered:
+                # Every one of those system messages counts in its pin.
+                return
             if left_out := leave_out(shallow, self._seam, (), stride=settings.cache):
                 edges = [0, *sent.reply_starts, len(sent)]
                 dropped = {index for step in left_out.steps for index in range(edges[step], edges[step + 1])}
