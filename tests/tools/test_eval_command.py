@@ -95,6 +95,16 @@ def test_streams_are_those_that_the_pool_holds(evaluated):
 
 
 @pytest.mark.slow
+def test_by_default_windows_are_swept_and_none_is_recommended_beyond_the_loss(tmp_path):
+    model = tiny_model(max_position_embeddings=2 * TRAINED_LENGTH)
+    caches = {"eval.DEFAULT_CACHE": CACHE, "eval.schedule.DEFAULT_CACHES": (CACHE, 32, 256)}
+    flags = ["--text", write_story(tmp_path), "--sinks", 0, "--recompute-windows", 0, "--max-loss", "0%"]
+    printed = run_command("eval", model, *flags, *EXACT_AND_SMALL, constants=caches).stdout.splitlines()
+    assert [line.split()[0] for line in printed if line.endswith(" no")] == ["16", "32"]
+    assert printed[-1].startswith("No recommendation: no window is shown to be within 0%")
+
+
+@pytest.mark.slow
 def test_segments_cover_local_layers_that_see_beyond_the_window(tmp_path):
     model = tiny_model("gemma2", head_dim=16, sliding_window=48, tie_word_embeddings=True)
     flags = ["--text", write_story(tmp_path), "--cache", CACHE, "--sinks", 0, "--span", 1, "--json"]

@@ -47,7 +47,7 @@ def measure(args: argparse.Namespace) -> Runs:
     chosen = choose_sinks(runs, cache)
     sinks = chosen.sink_tokens or 0
     full = next((run for run in measured if run.name == FULL_ATTENTION), None)
-    windows = args.windows or [each - sinks for each in _default_caches(args, len(compared)) if each > sinks]
+    windows = args.windows or _default_windows(args, sinks, len(compared))
     by_window = {
         window: chosen
         if sinks + window == cache
@@ -86,7 +86,8 @@ def _check_windows(window: int, sink_tokens: int, num_compared: int) -> None:
         )
 
 
-def _default_caches(args: argparse.Namespace, num_compared: int) -> list[int]:
-    """The others leave about half of the tokens to compare on."""
-    others = () if args.is_cache_given else DEFAULT_CACHES
-    return [args.cache, *(cache for cache in others if 2 * cache <= num_compared + 1)]
+def _default_windows(args: argparse.Namespace, sink_tokens: int, num_compared: int) -> list[int]:
+    """They leave half of the tokens to compare on. A `--cache` that is given stands alone."""
+    fitting = [cache for cache in DEFAULT_CACHES if sink_tokens < cache <= (num_compared + 1) // 2]
+    caches = fitting if fitting and not args.is_cache_given else [args.cache]
+    return [cache - sink_tokens for cache in caches]
