@@ -24,6 +24,12 @@ class History:
         self._end = 0
         self._keep_all()
 
+    def _keep_all(self) -> None:
+        self.messages = list(self._all[: self._end])
+        self.num_left_out = self._num_tokens = self._seam = 0
+        self.lacks_reminders = False
+        """Whether old system messages are left out that the server would have cut itself."""
+
     def advance(self, end: int) -> None:
         self.messages += self._all[self._end : end]
         self._end = end
@@ -56,9 +62,3 @@ class History:
                 self.num_left_out += left_out.num_messages
                 self._num_tokens += left_out.num_tokens
                 self._seam = left_out.steps[-1] + 1 - len(left_out.steps)
-
-    def _keep_all(self) -> None:
-        self.messages = list(self._all[: self._end])
-        self.num_left_out = self._num_tokens = self._seam = 0
-        self.lacks_reminders = False
-        """Whether old system messages are left out that the server would have cut itself."""

@@ -71,7 +71,7 @@ class _Turn:
         except Refused as refusal:
             if refusal.reason == "bad_argument":
                 raise Malformed(f"the server refuses it: {refusal}") from None
-            view = prompt and PromptNotes.of(prompt).view
+            view = PromptNotes.of(prompt).view if prompt else None
             outcome = Outcome("refused", await self._needed_pin(trial, history), refusal.reason)
         if prompt and view:
             history.shorten(view, len(prompt["prompt_token_ids"]))
