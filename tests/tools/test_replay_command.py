@@ -113,6 +113,7 @@ def test_a_turn_is_wherever_an_answer_is_due(record, last_turn_only, ends):
     [
         (["Hi."], "expected an object"),
         ({"body": {"prompt": "Hi."}}, "expected an object"),
+        (said("user", "Assistant"), "where the server expects 'assistant'"),
         ({"messages": "Hi."}, "must be a list"),
         ({"messages": [{"content": "Hi."}]}, 'message 1 needs a "role"'),
         ({"messages": [*MESSAGES, {"role": "user", "content": 7}]}, "message 6 is not a valid"),

@@ -3,7 +3,8 @@
 import argparse
 import asyncio
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -29,6 +30,16 @@ class Refused(VLLMValidationError):
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+@contextmanager
+def rendering() -> Iterator[None]:
+    try:
+        yield
+    except Refused:
+        raise
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise Malformed(f"the server cannot render it: {error}") from error
 
 
 class TrialAdmission(HttpAdmission):
@@ -79,14 +90,10 @@ class Frontend:
 
     async def render(self, request: Any, admission: TrialAdmission) -> Prompt:
         self._online.kv_admission = self.renderer.admission = admission
-        try:
+        with rendering():
             rendered = await self._online.render_chat(request)
-        except Refused:
-            raise
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise Malformed(f"the server cannot render it: {error}") from error
-        if isinstance(rendered, ErrorResponse):
-            raise Malformed(f"the server cannot render it: {rendered.error.message}")
+            if isinstance(rendered, ErrorResponse):
+                raise ValueError(rendered.error.message)
         return rendered[1][0]
 
     def _config(self, window: int | None) -> Any:

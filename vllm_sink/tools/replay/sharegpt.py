@@ -19,8 +19,9 @@ def converted(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
     call_ids: deque[str] = deque()
     for number, entry in enumerate(entries, 1):
-        speaker, value = str(entry.get("from")).lower(), entry.get("value")
+        speaker, value = str(entry.get("from")).strip().lower(), entry.get("value")
         if "role" in entry:
+            _check_role(entry["role"], number)
             messages.append(entry)
         elif "from" not in entry or "value" not in entry:
             raise Malformed(f'message {number} needs a "role", or "from" and "value"')
@@ -46,6 +47,13 @@ def tools_of(tools: Any) -> Any:
         {"type": "function", "function": tool} if isinstance(tool, dict) and "name" in tool else tool
         for tool in listed
     ] or None
+
+
+def _check_role(role: Any, number: int) -> None:
+    """The server takes any role, so a near miss would hide the chat's turns in silence."""
+    meant = _ROLES.get(str(role).strip().lower())
+    if meant not in (None, "tool", role):
+        raise Malformed(f"message {number} has the role {role!r}, where the server expects {meant!r}")
 
 
 def _calls(value: Any, number: int) -> list[dict[str, Any]]:

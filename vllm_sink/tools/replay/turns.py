@@ -10,7 +10,7 @@ from vllm_sink.server.metrics.request_counts import Reason
 from vllm_sink.server.prompt_notes import Admitted, Prompt, PromptNotes
 from vllm_sink.server.view.ruler import Message
 from vllm_sink.tools.replay.chats import LoggedChat
-from vllm_sink.tools.replay.frontend import Frontend, Refused, TrialAdmission
+from vllm_sink.tools.replay.frontend import Frontend, Refused, TrialAdmission, rendering
 from vllm_sink.tools.replay.history import History
 from vllm_sink.tools.replay.records import Malformed
 from vllm_sink.tools.text import plain_encoder
@@ -55,7 +55,7 @@ async def replay_chat(
 class _Turn:
     def __init__(self, frontend: Frontend, request: Any, reply: Message | None) -> None:
         self._frontend, self._request = frontend, request
-        self._reply = "".join([*texts_of(reply), *calls_of(reply)]) if reply else ""
+        self._reply = "".join([*texts_of(reply), *calls_of(reply)] if reply else ()).encode(errors="replace")
         self._max_tokens = request.max_completion_tokens or vars(request)["max_tokens"]
         self._whole: Prompt | None = None
         """A rendering of all the messages. Admission fits it to another policy, mostly at no cost."""
@@ -92,9 +92,11 @@ class _Turn:
     def _admit(self, admission: TrialAdmission, prompt: Prompt) -> Admitted:
         request = self._request
         try:
-            return admission.admit_noting(
-                prompt, admission.prepare(request), self._max_tokens, request.min_tokens or 0, False
-            )
+            with rendering():
+                options = admission.prepare(request)
+                return admission.admit_noting(
+                    prompt, options, self._max_tokens, request.min_tokens or 0, False
+                )
         except Refused as refusal:
             if refusal.reason == "stream_limit":
                 # It may have broken off between choosing another view and rendering that.
@@ -115,9 +117,9 @@ class _Turn:
 
     def _ends_early(self, room: int) -> bool:
         # A text has no more tokens than bytes, so most replies need no counting.
-        if room == self._max_tokens or len(self._reply.encode(errors="replace")) <= room:
+        if room == self._max_tokens or len(self._reply) <= room:
             return False
-        return len(plain_encoder(self._frontend.renderer.get_tokenizer())(self._reply)) > room
+        return len(plain_encoder(self._frontend.renderer.get_tokenizer())(self._reply.decode())) > room
 
     async def _needed_pin(self, trial: Trial, history: History) -> int | None:
         if trial.roomy is None:
