@@ -128,6 +128,11 @@ def test_a_malformed_chat_gets_its_cause(record, cause):
         read_chat(record, False)
 
 
+def test_a_message_of_media_alone_keeps_an_empty_text():
+    chat = read_chat({"messages": [{"role": "user", "content": [{"type": "image"}] * 2}]}, False)
+    assert (chat.num_media, chat.request.messages[0]["content"]) == (2, [{"type": "text", "text": ""}])
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """It has no weights, and a name that a shell would split."""

@@ -10,7 +10,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.exceptions import VLLMValidationError
 
 from vllm_sink.server.media.parts import field_of, has_embeddings
-from vllm_sink.server.message_parts import listed
+from vllm_sink.server.message_parts import listed, parts_of
 from vllm_sink.server.view.ruler import SYSTEM_ROLES, Message
 from vllm_sink.tools.replay import sharegpt
 from vllm_sink.tools.replay.records import MESSAGE_KEYS, Malformed, body_of
@@ -51,11 +51,7 @@ def read_chat(record: Any, last_turn_only: bool) -> LoggedChat | None:
     if body is not record or body.get("continue_final_message"):
         ends = [len(messages)]
     texts = list(map(_without_media, messages))
-    num_media = sum(
-        len(sent["content"]) - len(kept["content"])
-        for sent, kept in zip(messages, texts, strict=True)
-        if kept is not sent
-    )
+    num_media = sum(_is_media(part) for message in messages for part in parts_of(message))
     return LoggedChat(_request(body, texts), ends[-1:] if last_turn_only else ends, num_media)
 
 
@@ -82,7 +78,9 @@ def _without_media(message: Message) -> Message:
     """Sizing an item takes the model's processor and the item itself, which may be a download."""
     if not isinstance(parts := message.get("content"), list):
         return message
-    return {**message, "content": [part for part in parts if not _is_media(part)]}
+    # Some templates fail on a message with no part at all.
+    kept = [part for part in parts if not _is_media(part)] or [{"type": "text", "text": ""}]
+    return {**message, "content": kept}
 
 
 def _is_media(part: Any) -> bool:
