@@ -68,8 +68,6 @@ def find_connector_conflicts(config: VllmConfig) -> Iterator[tuple[str, str]]:
         yield "KV checksums, which expect no gap after the pin", "Drop enable_kv_checksum"
     if config.model_config.is_hybrid:
         yield f"{name} on a model with recurrent layers, whose state it does not move", drop
-    if config.model_config.use_mla:
-        yield f"{name} on a model with latent attention (MLA), which is not tested with it", drop
     if name == OFFLOADING and not config.cache_config.enable_prefix_caching:
         yield (
             "KV offloading without the prefix cache, whose blocks it parks",
