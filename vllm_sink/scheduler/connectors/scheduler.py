@@ -14,6 +14,7 @@ from vllm_sink.scheduler.stats import SinkStats
 class ConnectedScheduler(SinkScheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        assert not self.kv_cache_config.has_mamba_layers, "start-up refuses recurrent layers"
         # A jump frees blocks that a step in flight still writes. Such a load would not wait for that step.
         self.defer_async_loads = self.defer_block_free and self.connector.has_unordered_loads
         self._is_dropping_cache = False
