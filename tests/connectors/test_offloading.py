@@ -57,6 +57,18 @@ def test_with_several_cache_groups():
 
 
 @pytest.mark.slow
+def test_with_latent_attention():
+    ranks = {"q_lora_rank": 24, "kv_lora_rank": 32, "num_key_value_heads": 4, "first_k_dense_replace": 2}
+    model = tiny_model("deepseek_v3", qk_nope_head_dim=16, qk_rope_head_dim=8, v_head_dim=12, **ranks)
+    with parking_engine(model, num_chats=10) as engine:
+        chats = Chats.begin(engine, 3)
+        empty_the_device(engine)
+        results, recomputed = chats.turn()
+    assert max(recomputed) <= 2 * BLOCK
+    chats.assert_exact(model, results)
+
+
+@pytest.mark.slow
 def test_under_speculation(tmp_path):
     model, speculation = drafts.eagle3(tmp_path)
     with parking_engine(model, 10, speculative_config={"num_speculative_tokens": 3, **speculation}) as engine:
