@@ -129,7 +129,8 @@ def test_the_command_lists_what_differs_in_a_wheel(tmp_path, capsys):
     assert vllm_record.main(["diff", wheel.filename]) == 1
     *lines, _ = capsys.readouterr().out.splitlines()
     assert lines == [
-        "added   vllm.v1.core.sched.async_scheduler:AsyncScheduler.make_stats  <-  scheduler.scheduler",
+        "added   vllm.v1.core.sched.async_scheduler:AsyncScheduler.make_stats  <-  "
+        "scheduler.connectors.scheduler, scheduler.scheduler",
         f"gone    {SCHEDULER}._clip_prefill_chunk_end  <-  scheduler.scheduler",
         "changed vllm.v1.engine.core_client:_with_packed_prompt  <-  speedups.packed_ids (optional)",
     ]

@@ -20,7 +20,7 @@ def test_a_late_report_adds_to_counters_but_does_not_turn_gauges_back(tmp_path, 
         return _EngineSeries(_Families(stock), ["model", "0"], [""] * len(fields(SinkPolicy)))
 
     def report(**stats):
-        carrier = SimpleNamespace()
+        carrier = SimpleNamespace(kv_connector_stats=None)
         attach(carrier, SinkStats(**stats))
         return detach(carrier)
 
