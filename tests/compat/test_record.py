@@ -128,10 +128,10 @@ def test_the_command_lists_what_differs_in_a_wheel(tmp_path, capsys):
 
     assert vllm_record.main(["diff", wheel.filename]) == 1
     *lines, _ = capsys.readouterr().out.splitlines()
+    users = "scheduler.connectors.scheduler, scheduler.scheduler"
     assert lines == [
-        "added   vllm.v1.core.sched.async_scheduler:AsyncScheduler.make_stats  <-  "
-        "scheduler.connectors.scheduler, scheduler.scheduler",
-        f"gone    {SCHEDULER}._clip_prefill_chunk_end  <-  scheduler.connectors.scheduler, scheduler.scheduler",
+        f"added   vllm.v1.core.sched.async_scheduler:AsyncScheduler.make_stats  <-  {users}",
+        f"gone    {SCHEDULER}._clip_prefill_chunk_end  <-  {users}",
         "changed vllm.v1.engine.core_client:_with_packed_prompt  <-  speedups.packed_ids (optional)",
     ]
     assert vllm_record.main(["diff", str(INSTALLED.parent)]) == 0
