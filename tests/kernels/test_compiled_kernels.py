@@ -36,3 +36,8 @@ def test_llama_fits_an_h100_without_spills_and_with_two_buffers():
 @pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_every_shape_fits(architecture):
     check(architecture, [shape for shape in SHAPES if shape != "fp8" or architecture not in WITHOUT_FP8])
+
+
+@pytest.mark.slow
+def test_given_distances_and_latents_fit_an_h100():
+    check("90", ["given-distances", "latent", "expanded-latent"])

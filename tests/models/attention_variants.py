@@ -1,7 +1,7 @@
 """Tiny models whose attention is not plain RoPE over keys and values of one size."""
 
 import torch
-from families import GQA, SHAPE, TRAINED, make_model, rope
+from families import GQA, SHAPE, TRAINED, longrope, make_model, rope
 
 LATENT = {
     **SHAPE,
@@ -78,7 +78,7 @@ VARIANTS = {
     "deepseek-v2": ("deepseek_v2", {**DEEPSEEK, "q_lora_rank": None}),
     "deepseek-v3": ("deepseek_v3", {**DEEPSEEK, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}),
     "glm-4.7-flash": ("glm4_moe_lite", {**LATENT, **ROUTED, **rope(), "v_head_dim": 24}),
-    "minicpm3": ("minicpm3", {**LATENT, **rope(), "dim_model_base": 64, "scale_emb": 1}),
+    "minicpm3": ("minicpm3", {**LATENT, **longrope(4), "dim_model_base": 64, "scale_emb": 1}),
     "mistral-large-3": ("deepseek_v2", {**DEEPSEEK, **SCALE}),
     "ministral-3": ("ministral3", {**GQA, **MINISTRAL_YARN, **SCALE}),
     "llama4": ("llama4_text", LLAMA4),
@@ -87,6 +87,8 @@ VARIANTS = {
     "falcon-rw": ("falcon", FALCON_RW),
 }
 ENGINE_OPTIONS = {
+    # LongRoPE models default to their short length.
+    "minicpm3": {"max_model_len": TRAINED},
     "llama4": {"override_generation_config": {"attn_temperature_tuning": True}},
     # Stock vLLM gives this model's local layers one token less than Hugging Face does.
     "mimo-v2": {"hf_overrides": {"sliding_window_size": 12}},

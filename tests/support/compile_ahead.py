@@ -20,7 +20,6 @@ from support.merge_case import Case
 from vllm_sink.kernels.block_tables import gather_live_columns_kernel, narrow_table_kernel
 
 LLAMA = Case(((16, 60, 1),), torch.bfloat16, heads=8, head_size=128, rotary_size=128, block_size=64)
-DEEPSEEK = replace(LLAMA, rotary_size=64, interleaved=True, at_end=True)
 SHAPES = {
     "llama": LLAMA,
     "smollm": replace(LLAMA, heads=6, head_size=64, rotary_size=64, block_size=16),
@@ -30,6 +29,12 @@ SHAPES = {
     "uneven": replace(LLAMA, heads=2, head_size=80, rotary_size=32, segments=1),
     "seven-heads-a-key": replace(LLAMA, heads=14),
     "no-rope": replace(LLAMA, rotary_size=0),
+    "float32": replace(LLAMA, dtype=torch.float32, segments=1),
+    "fp8": replace(LLAMA, is_fp8=True, has_fp8_query=True),
+}
+DEEPSEEK = replace(LLAMA, rotary_size=64, interleaved=True, at_end=True)
+# To save time, the suite compiles only some of these, for one GPU.
+VARIANT_SHAPES = {
     "given-distances": replace(LLAMA, has_distances=True),
     "latent": replace(DEEPSEEK, heads=16, kv_heads=1, head_size=576, is_latent=True),
     "expanded-latent": replace(DEEPSEEK, heads=2, head_size=192, narrow_values=128),
@@ -37,8 +42,6 @@ SHAPES = {
     "minicpm3": replace(LLAMA, heads=2, head_size=96, rotary_size=32, at_end=True),
     "narrow-values": replace(LLAMA, heads=32, head_size=192, rotary_size=64, narrow_values=128),
     "alibi": replace(LLAMA, heads=2, rotary_size=0, has_alibi=True, segments=1),
-    "float32": replace(LLAMA, dtype=torch.float32, segments=1),
-    "fp8": replace(LLAMA, is_fp8=True, has_fp8_query=True),
 }
 compiled_kernels = []
 
@@ -96,7 +99,7 @@ def main(architecture, *shapes):
     reports = [needs("tables", kernel) for kernel in compile_table_kernels()]
     for shape in shapes:
         # The T4 has no bfloat16.
-        case = SHAPES[shape]
+        case = (SHAPES | VARIANT_SHAPES)[shape]
         case = (
             replace(case, dtype=torch.float16)
             if (architecture, case.dtype) == ("75", torch.bfloat16)

@@ -92,18 +92,12 @@ class TorchCpuPlatform(CpuPlatform):
         start_method = os.environ[START_METHOD_VARIABLE]
         # With latent attention it would turn off chunked prefill and the prefix cache.
         scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
-        batching = (
-            scheduler.enable_chunked_prefill,
-            scheduler.max_num_batched_tokens,
-            cache.enable_prefix_caching,
-        )
+        chunking = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
+        prefix_caching = cache.enable_prefix_caching
         super().check_and_update_config(vllm_config)
         if vllm_config.model_config and vllm_config.model_config.use_mla:
-            (
-                scheduler.enable_chunked_prefill,
-                scheduler.max_num_batched_tokens,
-                cache.enable_prefix_caching,
-            ) = batching
+            scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunking
+            cache.enable_prefix_caching = prefix_caching
         vllm_config.parallel_config.distributed_executor_backend = executor
         vllm_config.scheduler_config.async_scheduling = async_scheduling
         vllm_config.compilation_config.custom_ops = custom_ops

@@ -14,7 +14,7 @@ class Pins:
     def __init__(self, max_num_reqs: int, max_num_rows: int, device: torch.device) -> None:
         self.by_slot = UvaBackedTensor(max_num_reqs, dtype=torch.int32)
         self.by_row = torch.zeros(max_num_rows, dtype=torch.int32, device=device)
-        self.by_row_on_host = np.zeros(max_num_rows, dtype=np.int32)
+        self.by_row_on_host: np.ndarray = np.zeros(max_num_rows, dtype=np.int32)
 
 
 class SinkBlockTables(BlockTables):

@@ -8,6 +8,7 @@ from vllm.config import ModelConfig, VllmConfig
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, MLAAttention
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.v1.attention.backend import AttentionBackend, AttentionType
+from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 from vllm_sink.compat.patch import Patch
@@ -56,12 +57,12 @@ def convert_model(
     ]
     for layer in layers:
         _check_layer(layer, model_config)
+        if not is_draft and _is_kept_whole(layer, policy):
+            continue
         if type(layer) is ChunkedLocalAttention:
             # It attends as before, within its chunk, which a window of that size always holds.
             chunk = layer.attention_chunk_size
             layer.get_kv_cache_config = functools.partial(_layer_config, layer, chunk, None)
-            continue
-        if not is_draft and _is_kept_whole(layer, policy):
             continue
         layer.attn_backend = _sink_backend(layer, conversion)
         is_global = policy.is_global(layer.sliding_window, vllm_config.cache_config.sliding_window)
@@ -90,10 +91,7 @@ def _check_layer(layer: AttentionLayer, model_config: ModelConfig) -> None:
             f"{layer.layer_name} is a {type(layer).__name__}, whose KV cache the sink policy cannot manage. "
             "Serve this model without --kv-policy sink."
         )
-    # The backend has been chosen for what the config says.
-    has_stray_alibi = getattr(layer.impl, "alibi_slopes", None) is not None and not model_config.uses_alibi
-    has_root_alibi = getattr(layer.impl, "use_alibi_sqrt", False)
-    if has_stray_alibi or has_root_alibi or getattr(layer.impl, "chunk_lookback", -1) >= 0:
+    if _has_unknown_bias(layer.impl, model_config) or getattr(layer.impl, "chunk_lookback", -1) >= 0:
         raise PolicyError(
             f"{layer.layer_name} biases or masks its scores by position in a way that the sink kernel does "
             "not. Serve this model without --kv-policy sink."
@@ -110,18 +108,24 @@ def _check_layer(layer: AttentionLayer, model_config: ModelConfig) -> None:
         )
 
 
+def _has_unknown_bias(impl: object, model_config: ModelConfig) -> bool:
+    """The sink kernel knows plain ALiBi, as Triton attention counts it."""
+    if getattr(impl, "alibi_slopes", None) is None:
+        return False
+    is_plain = model_config.uses_alibi and not getattr(impl, "use_alibi_sqrt", False)
+    return not is_plain or isinstance(impl, FlashAttentionImpl)
+
+
 def _is_kept_whole(layer: AttentionLayer, policy: SinkPolicy) -> bool:
     if not policy.full_layers:
         return False
     # A layer that reads another's cache can see only what that one keeps.
     index = extract_layer_index(layer.kv_sharing_target_layer_name or layer.layer_name)
-    if (
-        index in policy.full_layers
-        and (layer.sliding_window or policy.trained_length) < policy.trained_length
-    ):
+    own_window = getattr(layer, "attention_chunk_size", layer.sliding_window)
+    if index in policy.full_layers and (own_window or policy.trained_length) < policy.trained_length:
         raise PolicyError(
             f"--kv-full-layers names layer {index}, which the model limits to a window of "
-            f"{layer.sliding_window} tokens. Name global layers only."
+            f"{own_window} tokens. Name global layers only."
         )
     return index in policy.full_layers
 

@@ -41,7 +41,7 @@ def _lone_request(
         num_actual_tokens=query_len,
         max_query_len=query_len,
         max_seq_len=seq_len,
-        block_table_tensor=table.zero_(),
+        block_table_tensor=table,
         slot_mapping=runner.block_tables.get_dummy_slot_mappings(query_len)[group.kv_cache_group_id],
     )
 

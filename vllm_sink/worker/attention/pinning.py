@@ -38,8 +38,6 @@ class PinningImpl(AttentionImpl):
             scale if is_fp8 else None for scale in (layer._q_scale, layer._k_scale, layer._v_scale)
         )
         self.pinned = sinks
-        if self.alibi_slopes is not None:
-            self.alibi_slopes = self.alibi_slopes.to(sinks.pins.device)
         self._sink_layer = SinkLayer(
             sinks, workspace.sink_parts, self.scale, self.logits_soft_cap, scales, self.alibi_slopes
         )
