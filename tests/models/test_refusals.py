@@ -9,6 +9,7 @@ BY_CONFIG = {
     "opt": ("OPTForCausalLM", SHAPE, "learned or absolute positions"),
     "gpt_bigcode": ("GPTBigCodeForCausalLM", SHAPE, "learned or absolute positions"),
     "deepseek_v32": ("DeepseekV32ForCausalLM", SHAPE, "sparse attention"),
+    "longcat_flash": ("LongcatFlashForCausalLM", {}, "attends twice"),
     "mamba2": ("Mamba2ForCausalLM", {}, "no attention layers"),
     "bert": ("BertModel", SHAPE, "pools its input"),
     "whisper": ("WhisperForConditionalGeneration", {}, "encoder-decoder"),

@@ -73,12 +73,14 @@ class Checks:
             # Narrowing a block table takes one or two launches, and at worst no two layers share a table.
             assert step.added_outside_attention <= 2 * len(step.layers) + for_angles, step.case
 
-    def test_no_step_launches_more_than_two_kernels_a_layer_that_stock_never_does(self, stock, policy):
+    def test_no_step_launches_more_than_two_kernels_a_layer_that_stock_never_does(self, name, stock, policy):
+        """As in stock vLLM, a latent layer may attend several times a step. Each counts as a layer."""
         stock_kernels = {family(launch) for step in stock.trace.steps for launch in step.launches}
         for step in policy.trace.steps:
             for call in step.attention:
                 added = [launch for launch in call.launches if family(launch) not in stock_kernels]
-                assert len(added) <= 2
+                times = sum(scores_keys(launch.kernel) for launch in call.launches)
+                assert len(added) <= 2 * (times if SETUPS[name].backend.endswith("_MLA") else 1)
 
     def test_nothing_compiles_after_start_up(self, name, stock, policy):
         """But for kernels that stock vLLM compiles late too and that are not attention, such as experts'."""

@@ -114,6 +114,7 @@ def _unsupported_trait(model_config: ModelConfig) -> str | None:
         "it mixes latent attention (MLA) with recurrent layers or M-RoPE, which is not tested with it": (
             model_config.use_mla and (model_config.is_hybrid or model_config.uses_mrope)
         ),
+        "each of its layers attends twice, which the horizon does not count": "longcat" in config.model_type,
         "it evicts tokens by a rule of its own (R-SWA)": model_config.rswa_window,
         "it uses learned or absolute positions, which end at its trained length": not _has_relative_positions(
             model_config

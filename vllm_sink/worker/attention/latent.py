@@ -26,8 +26,8 @@ from vllm_sink.worker.overriding import overriding
 
 # At about this length, expanding the window takes as many operations as absorbing the queries adds.
 MAX_ABSORBED_QUERY_LEN = 128
-# In one step, unless it has more requests. Each takes scratch memory for two latents a head.
-MAX_ABSORBED_TOKENS = 512
+# Tokens times heads in one step, unless its decodes have more. Their scratch memory is about 256 MiB.
+MAX_ABSORBED_ROWS = 2**16
 
 
 class LatentPinningImpl(MLACommonImpl):
@@ -37,7 +37,11 @@ class LatentPinningImpl(MLACommonImpl):
         """Takes the place of `__init__`, since the model has built its layers already."""
         self.pinned, self.host_pins = sinks, workspace.host_pins
         self.need_to_return_lse_for_decode = True
-        self.max_absorbed_tokens = max(config.scheduler_config.max_num_seqs, MAX_ABSORBED_TOKENS)
+        scheduler = config.scheduler_config
+        self.max_absorbed_tokens = scheduler.max_num_seqs
+        if layer.attn_backend.get_builder_cls().reorder_batch_threshold > 1:
+            of_prompts = min(MAX_ABSORBED_ROWS // self.num_heads, scheduler.max_num_batched_tokens)
+            self.max_absorbed_tokens = max(self.max_absorbed_tokens, of_prompts)
         num_parts = parts_to_reserve(self.num_heads, self.max_absorbed_tokens)
         workspace.sink_parts.reserve(num_parts, self.kv_lora_rank)
         self._sink_layer = SinkLayer(sinks, workspace.sink_parts, self.scale)
