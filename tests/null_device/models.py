@@ -66,7 +66,7 @@ MODELS = {
         "MistralForCausalLM", "mistral", 32, 8, 128, sliding_window=None, llama_4_scaling=SCALE
     ),
     "mistral-large": _config(
-        "DeepseekV3ForCausalLM", "deepseek_v3", 128, 128, 64, llama_4_scaling=SCALE, **LATENT
+        "DeepseekV3ForCausalLM", "deepseek_v3", 32, 32, 64, llama_4_scaling=SCALE, **LATENT
     ),
     "llama4": _config(
         "Llama4ForCausalLM",
@@ -76,7 +76,8 @@ MODELS = {
         128,
         no_rope_layers=[1, 0],
         attention_chunk_size=2048,
-        num_local_experts=2,
+        # No experts, which would need FlashInfer.
+        interleave_moe_layer_step=3,
         intermediate_size_mlp=1024,
     ),
     "mimo-v2": _config(
