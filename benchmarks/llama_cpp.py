@@ -15,9 +15,10 @@ from pathlib import Path
 
 from benchmarks.streaming_speed import NUM_STREAMS, Speeds, measure_speeds
 from vllm_sink.cpu_mode import CPU_MODE_VARIABLE
-from vllm_sink.tools import arguments, cli, demo
+from vllm_sink.tools import arguments, cli
 from vllm_sink.tools.bench import report
 from vllm_sink.tools.bench.report import Row
+from vllm_sink.tools.demo import story
 from vllm_sink.tools.errors import UserError
 from vllm_sink.tools.loading import load_tokenizer, quiet_libraries
 from vllm_sink.tools.output import note
@@ -36,7 +37,7 @@ SETUPS = ("float32", "float32 --flash-attn off", "bfloat16")
 
 def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.llama_cpp", description=__doc__)
-    parser.add_argument("--model", default=demo.MODEL, help="a SmolLM2 model (default: %(default)s)")
+    parser.add_argument("--model", default=story.MODEL, help="a SmolLM2 model (default: %(default)s)")
     parser.add_argument(
         "--llama-server", default="llama-server", metavar="PROGRAM", help="default: on the PATH"
     )

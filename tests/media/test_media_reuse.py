@@ -28,6 +28,13 @@ def test_each_turn_of_a_resent_chat_costs_one_image(server):
     assert_exact(body, frames(30, 4000))
 
 
+def test_pictures_that_come_back_are_exact(server):
+    messages = frames(1, 4100)
+    for number in (1, 0, 1, 1, 2, 0, 2, 1, 0):
+        messages += [assistant("Fine."), user([picture(4100 + number)])]
+        assert_exact(chat(server, messages), messages)
+
+
 def test_a_chat_is_exact_after_the_caches_are_flushed(server):
     before = chat(server, frames(30, 5000))
     forget_all(server)

@@ -38,6 +38,10 @@ def stream_blocks(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig, margi
     return sum(_steady_group_blocks(group, vllm_config, margin) for group in kv_cache_config.kv_cache_groups)
 
 
+def count_streams(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> int:
+    return usable_blocks(kv_cache_config) // stream_blocks(vllm_config, kv_cache_config)
+
+
 def idle_blocks(vllm_config: VllmConfig, kv_cache_config: KVCacheConfig) -> int:
     """The blocks that stay cached for a chat between two turns."""
     policy = SinkPolicy.of(vllm_config)
@@ -82,9 +86,8 @@ class Capacity:
         spare = usable_blocks(kv_cache_config) - peak
         pinning = [group for group in groups if is_pinning(group)]
         spare_tokens = spare // len(pinning) * min(group.block_size for group in pinning)
-        steady = stream_blocks(vllm_config, kv_cache_config)
-        num_streams = usable_blocks(kv_cache_config) // steady
-        return cls(steady * block_bytes(kv_cache_config), num_streams, policy.cache + spare_tokens)
+        stream_bytes = stream_blocks(vllm_config, kv_cache_config) * block_bytes(kv_cache_config)
+        return cls(stream_bytes, count_streams(vllm_config, kv_cache_config), policy.cache + spare_tokens)
 
     def describe(self, vllm_config: VllmConfig, policy: SinkPolicy) -> str:
         host_bytes = host_table_bytes(vllm_config)

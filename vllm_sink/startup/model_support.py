@@ -119,6 +119,7 @@ def _unsupported_trait(model_config: ModelConfig) -> str | None:
         "a weighted norm after RoPE makes its scores depend on absolute position": (
             config.model_type in _NORMED_AFTER_ROPE
         ),
+        "each of its layers attends twice, which the horizon does not count": "longcat" in config.model_type,
         "it evicts tokens by a rule of its own (R-SWA)": model_config.rswa_window,
         "it uses learned or absolute positions, which end at its trained length": not _has_relative_positions(
             model_config

@@ -168,12 +168,12 @@ def _run_engine(
     arguments = configure()
     from vllm import LLMEngine
 
-    from vllm_sink.scheduler.capacity import fit_streams
+    from vllm_sink.scheduler.capacity import count_streams
 
     logging.disable(logging.NOTSET)
     engine = LLMEngine.from_engine_args(arguments)
     core = engine.engine_core.engine_core
-    sender.send(fit_streams(core.vllm_config, core.scheduler.kv_cache_config)[1])
+    sender.send(count_streams(core.vllm_config, core.scheduler.kv_cache_config))
     step_tokens = engine.vllm_config.scheduler_config.max_num_batched_tokens
     for index, prompt in enumerate(prompts):
         token_ids = np.concatenate(prompt.parts).astype(int).tolist()

@@ -20,7 +20,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 WINDOW, OTHER_MODELS_WINDOW = 240, 2032
 SECONDS_APART, ANSWER_TOKENS = 1.0, 16
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
 
 
 def run(args: argparse.Namespace) -> None:
