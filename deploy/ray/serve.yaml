@@ -25,8 +25,10 @@ applications:
             max_num_batched_tokens: 4096
             long_prefill_token_threshold: 2048
           deployment_config:
+            # A changed replica starts before an old one stops, which needs a spare GPU.
+            max_surge_percent: 12
             graceful_shutdown_timeout_s: 600
-            autoscaling_config: {min_replicas: 2, max_replicas: 8, target_ongoing_requests: 64}
+            autoscaling_config: {min_replicas: 2, max_replicas: 8, target_ongoing_requests: 40}
             # Same X-Session-ID, same replica. Requests without one spread out.
             request_router_config:
               request_router_class: ray.serve.experimental.consistent_hash_router.ConsistentHashRouter

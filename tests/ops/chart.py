@@ -2,16 +2,20 @@
 
 import json
 import re
+from pathlib import Path
 
 import yaml
 from ops.programs import ROOT, run
 
 CHART = ROOT / "helm" / "vllm-sink"
+VERSION = yaml.safe_load((CHART / "Chart.yaml").read_text())["version"]
 EXAMPLES = sorted(path.stem for path in (CHART / "examples").glob("*.yaml"))
 
 
 def example_flags(example):
-    return ["--values", CHART / "examples" / f"{example}.yaml"] if example else []
+    """With an image, as a released chart has."""
+    flags = ["--values", CHART / "examples" / f"{example}.yaml"] if example else []
+    return ["--values", Path(__file__).with_name("image_values.yaml"), *flags]
 
 
 def render(example=None, **values):
@@ -33,8 +37,17 @@ def container_of(item):
     return pod_templates(item)[0]["spec"]["containers"][0]
 
 
+def init_containers_of(item):
+    return {container["name"]: container for container in pod_templates(item)[0]["spec"]["initContainers"]}
+
+
 def serve_config(objects):
     return yaml.safe_load(objects["RayService/llm"]["spec"]["serveConfigV2"])
+
+
+def served_model(**values):
+    (model,) = serve_config(render("ray-serve", **values))["applications"][0]["args"]["llm_configs"]
+    return model
 
 
 def launch_of(container):

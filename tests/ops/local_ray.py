@@ -67,10 +67,8 @@ def local_ray(folder, pod_env, serve_config=None):
     (folder / "serve.json").write_text(json.dumps(serve_config))
     env = {
         **os.environ,
-        **pod_env,
+        **{name: value.replace("/cache/", f"{folder}/") for name, value in pod_env.items()},
         "HOME": str(folder),
-        "HF_HOME": str(folder),
-        "VLLM_CACHE_ROOT": str(folder),
         "VLLM_SINK_CPU": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "OMP_NUM_THREADS": "1",

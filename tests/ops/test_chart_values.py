@@ -4,10 +4,21 @@ import json
 import os
 import subprocess
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import yaml
-from ops.chart import CHART, EXAMPLES, container_of, launch_of, pod_templates, render, serve_config
+from ops.chart import (
+    CHART,
+    EXAMPLES,
+    VERSION,
+    container_of,
+    launch_of,
+    pod_templates,
+    render,
+    serve_config,
+    served_model,
+)
 from ops.programs import DEPLOY, run
 
 from vllm_sink.policy import Settings
@@ -41,8 +52,7 @@ def test_every_setting_becomes_its_flag():
 
 
 def test_every_setting_reaches_ray_serve():
-    config = serve_config(render("ray-serve", policy=EVERY_SETTING))
-    given = config["applications"][0]["args"]["llm_configs"][0]["engine_kwargs"]["additional_config"]
+    given = served_model(policy=EVERY_SETTING)["engine_kwargs"]["additional_config"]
     assert set(given["kv_policy"]) == {field.name for field in fields(Settings)}
     assert Settings.parse(given["kv_policy"]) == Settings(
         "sink", 0, 2_000_000, 2**30, "none", 64, "all", (0, 3), 2, 512
@@ -64,7 +74,7 @@ def test_values_stay_text_in_the_command():
 
 def test_values_stay_text_in_the_serve_config():
     values = {"model": AWKWARD, "servedModelName": "no", "ray": {"engineArgs": {"chat_template": AWKWARD}}}
-    (model,) = serve_config(render("ray-serve", **values))["applications"][0]["args"]["llm_configs"]
+    model = served_model(**values)
     assert model["model_loading_config"] == {"model_id": "no", "model_source": AWKWARD}
     assert model["engine_kwargs"]["chat_template"] == AWKWARD
 
@@ -75,10 +85,10 @@ def test_the_ray_head_starts_ray_then_becomes_vllm(tmp_path):
         recorder.write_text('#!/bin/sh\nprintf "%s\\0" $$ "$@" > "$0.args"\n')
         recorder.chmod(0o755)
     command, _ = launch_of(container_of(render("multi-node", extraArgs=[AWKWARD])["RayCluster/llm"]))
-    with subprocess.Popen(command, env={"PATH": f"{tmp_path}:{os.defpath}"}) as shell:
+    with subprocess.Popen(command, env={"PATH": f"{tmp_path}:{os.defpath}", "HOME": str(tmp_path)}) as shell:
         pass
     pid, *vllm_args = (tmp_path / "vllm.args").read_text().split("\0")[:-1]
-    assert int(pid) == shell.pid
+    assert int(pid) == shell.pid == int((tmp_path / "server.pid").read_text())
     assert (vllm_args[0], vllm_args[-1]) == ("serve", AWKWARD)
     assert {"--tensor-parallel-size=8", "--pipeline-parallel-size=2"} < set(vllm_args)
 
@@ -99,6 +109,31 @@ def test_the_stores_url_comes_from_a_secret():
     container = container_of(render("cpu", sessionStoreSecret={"name": "chats"})["Deployment/llm"])
     reference = {"secretKeyRef": {"name": "chats", "key": "url"}}
     assert {"name": URL_VARIABLE, "valueFrom": reference} in container["env"]
+
+
+def test_offloading_and_expiry_reach_the_engine():
+    command, _ = server_launch(kvOffloadingSize=0.5, sessionDays=7, sessionStoreSecret={"name": "chats"})
+    assert {"--kv-offloading-size=0.5", "--kv-session-days=7"} < set(command)
+    assert served_model(kvOffloadingSize=64)["engine_kwargs"]["kv_offloading_size"] == 64
+
+
+def test_the_first_chart_s_values_still_render():
+    values = yaml.safe_load(Path(__file__).with_name("first_values.yaml").read_text())
+    values |= {"model": "m", "sessionRouter": {**values["sessionRouter"], "enabled": True}}
+    objects = render(**values)
+    container = container_of(objects["Deployment/llm"])
+    assert container["image"] == f"vllm-sink:{VERSION}"
+    assert container["resources"]["requests"]["memory"] == "16Gi"
+    assert objects["Deployment/llm-router"]["spec"]["replicas"] == 2
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_is_exact_and_stock_prometheus_selects_it(example):
+    objects = render(example)
+    engines = json.dumps([item for item in objects.values() if pod_templates(item)])
+    assert "horizon" not in engines
+    for name in objects.keys() & {"ServiceMonitor/llm", "PrometheusRule/llm"}:
+        assert objects[name]["metadata"]["labels"]["release"] == "monitoring"
 
 
 def test_by_default_nothing_needs_an_operator():
@@ -160,6 +195,27 @@ def test_the_schema_knows_every_value():
     ("example", "values", "message"),
     [
         (None, {}, "Name the model"),
+        ("cpu", {"image": {"repository": ""}}, "names no image"),
+        ("cpu", {"ingress": {"enabled": True, "host": "a.example"}}, "open the model to anyone"),
+        ("cpu", {"httpRoute": {"enabled": True, "parentRefs": [{"name": "g"}]}}, "open the model to anyone"),
+        ("cpu", {"httpRoute": {"enabled": True}}, "parentRefs"),
+        ("cpu", {"sessionHeader": "X-Id {"}, "/sessionHeader"),
+        ("cpu", {"sessionDays": 7}, "needs sessionStoreSecret"),
+        ("cpu", {"sessionRouter": {"byPrefix": True}}, "needs sessionRouter.enabled"),
+        ("cpu", {"sidecars": [{"name": "logs"}]}, "/sidecars/0"),
+        ("chat", {"port": 30000}, "vllm-router listens"),
+        ("chat", {"networkPolicy": {"enabled": True}}, "would shut out"),
+        ("chat", {"extraArgs": ["--kv-session-store", "sqlite:///a.db"]}, "cannot share an SQLite"),
+        (
+            "chat",
+            {"kvOffloadingSize": 64, "resources": {"limits": {"memory": "64Gi"}}},
+            "pins at least 66560 MiB",
+        ),
+        (
+            "ray-serve",
+            {"ingress": {"enabled": True, "host": "a.example"}, "env": {"VLLM_API_KEY": "unused"}},
+            "open the model to anyone",
+        ),
         ("cpu", {"model": "--help"}, "/model"),
         ("cpu", {"replicaCount": 2}, "replicaCount"),
         ("cpu", {"policy": {"windw": 5}}, "windw"),

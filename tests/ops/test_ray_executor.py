@@ -1,15 +1,29 @@
 """The chart's multi-node arguments on vLLM's Ray executor, with two workers on one local Ray."""
 
+import sys
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from subprocess import Popen
+
+import httpx
 import pytest
 from ops.chart import container_of, launch_of, pod_templates, render
 from ops.local_ray import local_ray, ray_actors
 from ops.programs import eventually, get, program, running
-from ops.workload import BLOCK, SINKS, WINDOW
+from ops.workload import BLOCK, SINKS, WINDOW, endless_stream
 from support.exactness import assert_exact
 from support.server import MODEL_NAME, Server
 from support.tiny import random_tokens, tiny_model
 
 pytestmark = pytest.mark.slow
+
+
+@dataclass
+class Head:
+    server: Server
+    process: Popen
+    env: dict
 
 
 @pytest.fixture(scope="module")
@@ -20,16 +34,22 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def server(cluster, tmp_path_factory):
-    folder, head = tmp_path_factory.mktemp("ray"), container_of(cluster)
-    command, env = launch_of(head)
+def head(cluster, tmp_path_factory):
+    folder, container = tmp_path_factory.mktemp("ray"), container_of(cluster)
+    command, env = launch_of(container)
     with local_ray(folder, env) as ray:
         # `local_ray` has done what the first half of the head's command does.
-        command = [program("vllm"), "serve", *command[len(head["command"]) :]]
+        command = [program("vllm"), "serve", *command[len(container["command"]) :]]
         with running(command, folder / "server.log", ray.env) as process:
             server = Server("http://127.0.0.1:8000", child=None)
             eventually(lambda: server.http.get("/health").is_success, process, seconds=900)
-            yield server
+            (folder / "server.pid").write_text(str(process.pid))
+            yield Head(server, process, ray.env)
+
+
+@pytest.fixture(scope="module")
+def server(head):
+    return head.server
 
 
 def test_two_ray_workers_match_the_oracle_and_evict(server):
@@ -50,3 +70,23 @@ def test_a_ray_node_passes_the_worker_pod_s_probes(server, cluster):
     (worker,) = pod_templates(cluster)[1]["spec"]["containers"]
     for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
         assert get("http://127.0.0.1:{port}{path}".format(**worker[probe]["httpGet"])).is_success
+
+
+def test_a_stopping_worker_makes_the_head_drain_and_waits_for_it(head, cluster, tmp_path):
+    (worker,) = pod_templates(cluster)[1]["spec"]["containers"]
+    _, *arguments = worker["lifecycle"]["preStop"]["exec"]["command"]
+
+    def is_ready():
+        with suppress(httpx.TransportError):
+            return get(f"{head.server.url}/health").is_success
+
+    with ExitStack() as stack:
+        with endless_stream(head.server.http) as stream:
+            hook = stack.enter_context(running([sys.executable, *arguments], tmp_path / "hook.log", head.env))
+            eventually(lambda: not is_ready(), hook)
+            lines, deadline = stream.iter_lines(), time.monotonic() + 1
+            while time.monotonic() < deadline:
+                assert '"error"' not in next(lines)
+            assert hook.poll() is None
+        assert head.process.wait(300) == 0
+        assert hook.wait(300) == 0

@@ -5,10 +5,9 @@ from collections import Counter
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
 import pytest
-from ops.chart import container_of, render
-from ops.programs import eventually, program, run, running
+from ops.caddy import caddy
+from ops.chart import render
 from support.server import free_port
 
 ADDRESSES = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
@@ -51,36 +50,16 @@ def stop(server):
 
 @pytest.fixture
 def start_router(port, replicas, tmp_path):
-    """A hosts file of the router's own stands in for the cluster's DNS."""
-    try:
-        run("unshare", "--map-root-user", "--mount", "true")
-    except RuntimeError:
-        pytest.skip("this user may not create a mount namespace")
-    objects = render("chat", port=port)
-    probe = container_of(objects["Deployment/llm-router"])["readinessProbe"]["httpGet"]["path"]
-
-    def start(address, listed):
-        hosts, config = tmp_path / f"{address}.hosts", tmp_path / f"Caddyfile.{address}"
-        hosts.write_text("".join(f"{replica} llm-replicas.ai.svc\n" for replica in listed))
-        caddyfile = objects["ConfigMap/llm-router"]["data"]["Caddyfile"]
-        config.write_text(caddyfile.replace("{", f"{{\n\tdefault_bind {address}", 1))
-        script = 'mount --bind "$0" /etc/hosts && exec "$@"'
-        command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, hosts]
-        command += [program("caddy"), "run", "--adapter=caddyfile", "--config", config]
-        env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin", "GODEBUG": "netdns=go"}
-        caddy = stack.enter_context(running(command, tmp_path / f"{address}.log", env))
-        client = stack.enter_context(
-            httpx.Client(base_url=f"http://{address}:{port}", trust_env=False, timeout=60)
-        )
-        eventually(lambda: client.get(probe).is_success, caddy)
-        return client
+    def start(address, listed, **values):
+        objects = render("chat", port=port, sessionRouter={"byPrefix": False}, **values)
+        return stack.enter_context(caddy(tmp_path, objects, address, listed))
 
     with ExitStack() as stack:
         yield start
 
 
-def replica_for(router, session=None):
-    headers = {"X-Session-ID": session} if session else {}
+def replica_for(router, session=None, header="X-Session-ID"):
+    headers = {header: session} if session else {}
     return router.post("/v1/chat/completions", headers=headers, json={}).raise_for_status().text.strip()
 
 
@@ -92,6 +71,13 @@ def test_routers_agree_on_a_session_s_replica(start_router):
     first, second = start_router("127.0.0.1", ADDRESSES), start_router("127.0.0.9", ADDRESSES[::-1])
     assert homes(first) == homes(first) == homes(second)
     assert set(homes(first).values()) == set(ADDRESSES)
+
+
+def test_another_header_can_name_the_session(start_router):
+    header = "X-OpenWebUI-Chat-Id"
+    router = start_router("127.0.0.1", ADDRESSES, sessionHeader=header)
+    assert len({replica_for(router, "one chat", header) for _ in range(30)}) == 1
+    assert len({replica_for(router, "one chat") for _ in range(30)}) > 1
 
 
 def test_requests_without_a_session_spread_out(start_router):

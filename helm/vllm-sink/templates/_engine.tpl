@@ -25,6 +25,16 @@ name: sink
 {{- with .Values.maxModelLen }}
 {{- $args = append $args (printf "--max-model-len=%d" (int .)) }}
 {{- end }}
+{{- with .Values.kvOffloadingSize }}
+{{- $args = append $args (printf "--kv-offloading-size=%s" (toJson .)) }}
+{{- end }}
+{{- with .Values.sessionDays }}
+{{- $args = append $args (printf "--kv-session-days=%s" (toJson .)) }}
+{{- end }}
+{{- if include "sink.routesByPrefix" . }}
+{{- /* vllm-router asks the replicas' /render routes for a request's tokens. */}}
+{{- $args = append $args "--enable-scale-out" }}
+{{- end }}
 {{- $args = append $args (printf "--tensor-parallel-size=%d" (int .Values.gpus)) }}
 {{- if eq .Values.ray.mode "multiNode" }}
 {{- $args = concat $args (list "--distributed-executor-backend=ray" (printf "--pipeline-parallel-size=%d" (int .Values.ray.nodes))) }}
@@ -35,12 +45,24 @@ name: sink
 {{- end }}
 {{- end }}
 
+{{/* strategy's maxSurge, as the percentage of its replicas that Ray Serve rounds up. */}}
+{{- define "sink.surgePercent" -}}
+{{- $replicas := include "sink.maxReplicas" . | max 1 }}
+{{- $surge := include "sink.count" (list (dig "rollingUpdate" "maxSurge" 1 .Values.strategy) $replicas) | int }}
+{{- if or (eq .Values.strategy.type "Recreate") (eq $surge 0) }}0
+{{- else }}{{ div (mul 100 $surge) $replicas | max 1 | min 100 }}
+{{- end }}
+{{- end }}
+
 {{/* The same engine as an application of Ray Serve LLM. */}}
 {{- define "sink.serveConfig" -}}
 {{- $engine := dict "tensor_parallel_size" .Values.gpus "pipeline_parallel_size" .Values.ray.nodes }}
 {{- $_ := set $engine "additional_config" (dict "kv_policy" (include "sink.policy" . | fromYaml)) }}
 {{- with .Values.maxModelLen }}
 {{- $_ := set $engine "max_model_len" . }}
+{{- end }}
+{{- with .Values.kvOffloadingSize }}
+{{- $_ := set $engine "kv_offloading_size" . }}
 {{- end -}}
 http_options:
   host: 0.0.0.0
@@ -65,6 +87,7 @@ applications:
           log_engine_metrics: true
           engine_kwargs: {{ mergeOverwrite $engine .Values.ray.engineArgs | toJson }}
           deployment_config:
+            max_surge_percent: {{ include "sink.surgePercent" . }}
             graceful_shutdown_timeout_s: {{ int .Values.drainSeconds }}
             autoscaling_config:
               min_replicas: {{ include "sink.minReplicas" . }}

@@ -14,6 +14,17 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
+{{/* What all pods of a release share, KubeRay's head included. */}}
+{{- define "sink.memberLabels" -}}
+app.kubernetes.io/part-of: vllm-sink
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* Takes (list $ component). */}}
+{{- define "sink.podLabels" -}}
+{{ merge (include "sink.selector" . | fromYaml) (include "sink.memberLabels" (first .) | fromYaml) | toYaml }}
+{{- end }}
+
 {{- define "sink.labels" -}}
 {{ include "sink.releaseLabels" . }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
@@ -36,6 +47,21 @@ job={{ .Release.Name | quote }},namespace={{ .Release.Namespace | quote }}
 {{ ternary . (toJson .) (kindIs "string" .) | replace "$" "$$" | toJson }}
 {{- end }}
 
+{{/* Takes a dict, and writes its entries that are not empty. */}}
+{{- define "sink.givenFields" -}}
+{{- range $name, $value := . }}
+{{- if $value }}
+{{ $name }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes (list value total): a count, or a percentage of the total rounded up, as Kubernetes reads it. */}}
+{{- define "sink.count" -}}
+{{- $value := toString (first .) }}
+{{- ternary (div (add (mul (trimSuffix "%" $value) (last .)) 99) 100) (int $value) (hasSuffix "%" $value) }}
+{{- end }}
+
 {{/* How long a stopping pod still gets requests. The session router follows DNS, which caches for 30 s. */}}
 {{- define "sink.deregisterSeconds" -}}
 {{ ternary 40 10 .Values.sessionRouter.enabled }}
@@ -51,6 +77,12 @@ job={{ .Release.Name | quote }},namespace={{ .Release.Namespace | quote }}
 
 {{- define "sink.maxReplicas" -}}
 {{ ternary .Values.autoscaling.maxReplicas .Values.replicas .Values.autoscaling.enabled | int }}
+{{- end }}
+
+{{/* Not empty where the values show that vLLM checks an API key. */}}
+{{- define "sink.checksKey" -}}
+{{- $key := or .Values.apiKeySecret.name (get .Values.env "VLLM_API_KEY") (include "sink.flagValue" (list . "api-key" "")) }}
+{{- if and $key (ne .Values.ray.mode "serve") }}true{{ end }}
 {{- end }}
 
 {{/* Not empty where the cache's claim can be mounted on one node only. */}}

@@ -16,9 +16,14 @@ The one pod template. Takes (list $ role), where role is one of
 {{- $annotations := deepCopy $values.podAnnotations }}
 {{- if eq $role "server-head" }}
 {{- $_ := set $annotations "ray.io/overwrite-container-cmd" "true" }}
+{{- end }}
+{{- $labels := merge (include "sink.podLabels" (list $ $component) | fromYaml) $values.podLabels }}
+{{- if not $holdsModel }}
+{{- /* A RayService's head Service selects KubeRay's own value. */}}
+{{- $labels = omit $labels "app.kubernetes.io/name" }}
 {{- end -}}
 metadata:
-  labels: {{- merge (include "sink.selector" (list $ $component) | fromYaml) $values.podLabels | toYaml | nindent 4 }}
+  labels: {{- toYaml $labels | nindent 4 }}
   annotations: {{ toJson $annotations }}
 spec:
   # A Service named vllm would set VLLM_PORT to a URL, which vLLM rejects.
@@ -30,12 +35,11 @@ spec:
   {{- $fields := pick $values "imagePullSecrets" "priorityClassName" }}
   {{- if $holdsModel }}
   {{- $fields = merge $fields (pick $values "serviceAccountName" "runtimeClassName" "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints") }}
+  initContainers: {{- include "sink.initContainers" $ | nindent 4 }}
+  {{- else }}
+  {{- $fields = merge $fields (dict "nodeSelector" $values.ray.headNodeSelector "tolerations" $values.ray.headTolerations) }}
   {{- end }}
-  {{- range $name, $value := $fields }}
-  {{- if $value }}
-  {{ $name }}: {{ toJson $value }}
-  {{- end }}
-  {{- end }}
+  {{- include "sink.givenFields" $fields | indent 2 }}
   containers:
     - name: vllm
       image: {{ include "sink.image" $ | quote }}
@@ -65,7 +69,7 @@ spec:
       emptyDir: {}
       {{- end }}
     - name: shm
-      emptyDir: {medium: Memory, sizeLimit: {{ $values.shmSize }}}
+      emptyDir: {medium: Memory, sizeLimit: {{ include "sink.shmSize" $ }}}
     - name: tmp
       emptyDir: {}
     {{- range $values.extraVolumes }}
@@ -77,27 +81,37 @@ spec:
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}{{ with .Values.image.digest }}@{{ . }}{{ end }}
 {{- end }}
 
-{{- define "sink.modelResources" -}}
-{{- $gpus := ternary dict (dict "limits" (dict "nvidia.com/gpu" .Values.gpus)) .Values.cpuMode }}
-{{- merge $gpus .Values.resources | toJson }}
+{{/* Sidecars are init containers that keep running, so they outlast the server's draining. */}}
+{{- define "sink.initContainers" -}}
+{{- $containers := .Values.initContainers | default list }}
+{{- if or .Values.cache.existingClaim .Values.cache.createClaim }}
+{{- $containers = append $containers (include "sink.cacheCheck" . | fromYaml) }}
+{{- end }}
+{{- range .Values.sidecars }}
+{{- $containers = append $containers (set (deepCopy .) "restartPolicy" "Always") }}
+{{- end }}
+{{- range $containers }}
+- {{ set (deepCopy .) "securityContext" (.securityContext | default $.Values.securityContext) | toJson }}
+{{- else }} []
+{{- end }}
 {{- end }}
 
-{{- define "sink.env" -}}
-{{- $env := dict "HOME" "/tmp" "HF_HOME" "/cache/huggingface" "VLLM_CACHE_ROOT" "/cache/vllm" "VLLM_NO_USAGE_STATS" "1" }}
-{{- if .Values.cpuMode }}
-{{- $_ := set $env "VLLM_SINK_CPU" "1" }}
-{{- end }}
-{{- if ne .Values.ray.mode "none" }}
-{{- $env = merge $env (dict "RAY_USAGE_STATS_ENABLED" "0" "RAY_AUTH_SKIP_METRICS" "1") }}
-{{- end }}
-{{- range $name, $value := mergeOverwrite $env .Values.env }}
-- {name: {{ toJson $name }}, value: {{ include "sink.text" $value }}}
-{{- end }}
-{{- range $name, $secret := dict "HF_TOKEN" .Values.hfTokenSecret "VLLM_API_KEY" .Values.apiKeySecret "KV_SESSION_STORE" .Values.sessionStoreSecret }}
-{{- if $secret.name }}
-- {name: {{ $name }}, valueFrom: {secretKeyRef: {{ toJson $secret }}}}
-{{- end }}
-{{- end }}
+{{/* By default a CSI driver does not apply fsGroup to a ReadWriteMany volume. */}}
+{{- define "sink.cacheCheck" -}}
+name: check-cache
+image: {{ include "sink.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+command:
+  - sh
+  - -c
+  - >-
+    mkdir -p "$VLLM_CACHE_ROOT" && test -w "$VLLM_CACHE_ROOT" || {
+    echo "The cache's claim is not writable. Its storage class may ignore fsGroup:
+    give the volume to the user or group in podSecurityContext."; exit 1; }
+terminationMessagePolicy: FallbackToLogsOnError
+env: {{- include "sink.plainEnv" . | nindent 2 }}
+resources: {{ include "sink.modelResources" . }}
+volumeMounts: {{ prepend (.Values.extraVolumeMounts | default list) (dict "name" "cache" "mountPath" "/cache") | toJson }}
 {{- end }}
 
 {{- define "sink.serverProcess" -}}
@@ -107,6 +121,7 @@ command:
   - bash
   - -c
   - >-
+    echo $BASHPID > "$HOME/server.pid" &&
     ray start --head --port=6379 --include-dashboard=false --num-gpus={{ int .Values.gpus }}
     --object-store-memory={{ include "sink.objectStoreBytes" . }} && exec vllm serve "$@"
   - bash
@@ -142,10 +157,10 @@ ports:
   - {name: dashboard, containerPort: 8265}
   {{- end }}
 {{- if eq $role "ray-worker" }}
-# Streams that the head is draining still need this pod's layers.
 lifecycle:
   preStop:
-    sleep: {seconds: {{ add (include "sink.deregisterSeconds" $) $.Values.drainSeconds }}}
+    exec:
+      command: [python3, -c, {{ $.Files.Get "files/drain_head.py" | toJson }}]
 {{- end }}
 {{ include "sink.probes" (list 300 $alive $ready) }}
 {{- end }}

@@ -21,6 +21,7 @@ workerGroupSpecs:
     {{- end }}
     minReplicas: {{ index . 3 }}
     maxReplicas: {{ index . 4 }}
-    rayStartParams: {{ toJson $store }}
+    # KubeRay counts GPUs by itself only under the resource names that it knows.
+    rayStartParams: {{ merge (ternary dict (dict "num-gpus" (toJson $.Values.gpus)) $.Values.cpuMode) $store | toJson }}
     template: {{- include "sink.pod" (list $ (index . 2)) | nindent 6 }}
 {{- end }}

@@ -7,8 +7,16 @@ metadata:
   name: {{ $.Release.Name }}-{{ . }}
   labels: {{- include "sink.labels" $ | nindent 4 }}
 spec:
-  maxUnavailable: {{ toJson $.Values.podDisruptionBudget.maxUnavailable }}
-  unhealthyPodEvictionPolicy: AlwaysAllow
+  {{- $unavailable := $.Values.podDisruptionBudget.maxUnavailable }}
+  {{- if eq $.Values.ray.mode "none" }}
+  maxUnavailable: {{ toJson $unavailable }}
+  {{- else }}
+  {{- /* maxUnavailable needs an owner with a scale subresource, and would block every drain. */}}
+  {{- $replicas := include "sink.minReplicas" $ }}
+  minAvailable: {{ sub $replicas (include "sink.count" (list $unavailable $replicas)) | max 0 }}
+  {{- end }}
+  {{- /* Of a Serve replica's pods, only the first becomes ready. */}}
+  unhealthyPodEvictionPolicy: {{ ternary "IfHealthyBudget" "AlwaysAllow" (and (eq $.Values.ray.mode "serve") (gt (int $.Values.ray.nodes) 1)) }}
   selector:
     matchLabels: {{- include "sink.selector" (list $ .) | nindent 6 }}
 {{- end }}

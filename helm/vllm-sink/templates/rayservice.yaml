@@ -1,6 +1,4 @@
 {{- if eq .Values.ray.mode "serve" }}
-{{- $minWorkers := mul (include "sink.minReplicas" .) .Values.ray.nodes }}
-{{- $maxWorkers := mul (include "sink.maxReplicas" .) .Values.ray.nodes }}
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -21,5 +19,6 @@ spec:
     enableInTreeAutoscaling: true
     autoscalerOptions:
       securityContext: {{ omit .Values.securityContext "readOnlyRootFilesystem" | toJson }}
-    {{- include "sink.rayCluster" (list . "serve-head" "serve-worker" $minWorkers $maxWorkers) | nindent 4 }}
+    {{- /* KubeRay ignores an upgrade of these bounds, so they are wide and Ray Serve's own apply. */}}
+    {{- include "sink.rayCluster" (list . "serve-head" "serve-worker" 0 10000) | nindent 4 }}
 {{- end }}

@@ -1,35 +1,5 @@
-{{- define "sink.caddyfile" -}}
-{
-	admin off
-	auto_https off
-	persist_config off
-	servers {
-		# Otherwise a stream that starts at once can close the request under the proxy, which then cuts it off.
-		enable_full_duplex
-	}
-}
-
-:{{ int .Values.port }} {
-	respond /router-health 200
-	reverse_proxy {
-		dynamic a {{ .Release.Name }}-replicas.{{ .Release.Namespace }}.svc {{ int .Values.port }} {
-			refresh 2s
-		}
-		# Rendezvous hashing of addresses: all routers agree, and a new or lost replica moves only its share.
-		lb_policy header X-Session-ID {
-			fallback least_conn
-		}
-		lb_try_duration 10s
-		fail_duration 10s
-		transport http {
-			# Below the 5 s after which vLLM closes an idle connection.
-			keepalive 4s
-		}
-	}
-}
-{{ end }}
-
 {{- if .Values.sessionRouter.enabled }}
+{{- $byPrefix := not (empty (include "sink.routesByPrefix" .)) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -44,20 +14,26 @@ metadata:
   name: {{ .Release.Name }}-router
   labels: {{- include "sink.labels" . | nindent 4 }}
 spec:
-  replicas: {{ int .Values.sessionRouter.replicas }}
+  replicas: {{ .Values.sessionRouter.replicas | default (ternary 1 2 $byPrefix) | int }}
   selector:
     matchLabels: {{- include "sink.selector" (list . "router") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "sink.selector" (list . "router") | nindent 8 }}
+      labels: {{- include "sink.podLabels" (list . "router") | nindent 8 }}
       annotations:
         checksum/config: {{ include "sink.caddyfile" . | sha256sum | quote }}
     spec:
       enableServiceLinks: false
-      automountServiceAccountToken: false
+      automountServiceAccountToken: {{ $byPrefix }}
       terminationGracePeriodSeconds: {{ include "sink.graceSeconds" . }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       securityContext: {{ toJson .Values.podSecurityContext }}
+      {{- include "sink.givenFields" (pick .Values.sessionRouter "nodeSelector" "tolerations" "affinity") | indent 6 }}
+      {{- if $byPrefix }}
+      serviceAccountName: {{ .Release.Name }}-router
+      initContainers:
+        - {{- include "sink.prefixRouter" . | nindent 10 }}
+      {{- end }}
       containers:
         - name: caddy
           image: {{ toJson .Values.sessionRouter.image }}
