@@ -4,7 +4,7 @@ name: vllm-sink
 services:
   server:
     build: {context: .., dockerfile: deploy/Dockerfile}
-    image: vllm-sink:0.1.0
+    image: vllm-sink:local
     command:
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --kv-policy=sink

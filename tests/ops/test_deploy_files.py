@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from ops.chart import CHART
+from ops.chart import CHART, VERSION
 from ops.programs import DEPLOY, ROOT, run
 from packaging.requirements import Requirement
 
@@ -77,8 +77,7 @@ def test_compose_without_a_gpu_asks_for_none():
 
 
 def test_versions_agree():
-    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == PROJECT["version"]
-    assert f"image: vllm-sink:{PROJECT['version']}\n" in (DEPLOY / "compose.yaml").read_text()
+    assert re.search(r"vllm-router==\S+", DOCKERFILE)[0] in (ROOT / ".ci" / "install-tools").read_text()
     requirements = map(Requirement, PROJECT["dependencies"] + PROJECT["optional-dependencies"]["ray"])
     allowed = {requirement.name: requirement.specifier for requirement in requirements}
     assert re.search(r"vllm-openai:v(\S+)", DOCKERFILE)[1] in allowed["vllm"]
@@ -93,9 +92,10 @@ def test_what_the_dockerfile_copies_builds_the_plugin(tmp_path):
     for line in re.findall(r"^COPY (.+)", DOCKERFILE, re.MULTILINE):
         for name in shlex.split(line)[:-1]:
             assert f"!{name}" in allowed
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, tmp_path / name)
     run("uv", "build", "--wheel", tmp_path)
     with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
-        entry_points = wheel.read(f"vllm_sink-{PROJECT['version']}.dist-info/entry_points.txt")
+        entry_points = wheel.read(f"vllm_sink-{VERSION}.dist-info/entry_points.txt")
         assert "vllm_sink/plugin.py" in wheel.namelist()
     assert b"vllm.general_plugins" in entry_points

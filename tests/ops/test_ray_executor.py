@@ -2,11 +2,10 @@
 
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from subprocess import Popen
 
-import httpx
 import pytest
 from ops.chart import container_of, launch_of, pod_templates, render
 from ops.local_ray import local_ray, ray_actors
@@ -76,14 +75,13 @@ def test_a_stopping_worker_makes_the_head_drain_and_waits_for_it(head, cluster, 
     (worker,) = pod_templates(cluster)[1]["spec"]["containers"]
     _, *arguments = worker["lifecycle"]["preStop"]["exec"]["command"]
 
-    def is_ready():
-        with suppress(httpx.TransportError):
-            return get(f"{head.server.url}/health").is_success
+    def refuses_requests():
+        return head.server.post("/v1/completions", prompt="a", max_tokens=1).is_server_error
 
     with ExitStack() as stack:
         with endless_stream(head.server.http) as stream:
             hook = stack.enter_context(running([sys.executable, *arguments], tmp_path / "hook.log", head.env))
-            eventually(lambda: not is_ready(), hook)
+            eventually(refuses_requests, hook)
             lines, deadline = stream.iter_lines(), time.monotonic() + 1
             while time.monotonic() < deadline:
                 assert '"error"' not in next(lines)
