@@ -136,6 +136,10 @@ def test_an_example_is_exact_and_stock_prometheus_selects_it(example):
         assert objects[name]["metadata"]["labels"]["release"] == "monitoring"
 
 
+def test_emptied_values_render():
+    assert "Deployment/llm" in render(model="m", ray={"engineArgs": None}, resources={"requests": None})
+
+
 def test_by_default_nothing_needs_an_operator():
     assert set(render(model="m")) == {"Deployment/llm", "Service/llm", "Service/llm-replicas"}
 

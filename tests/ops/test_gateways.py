@@ -12,6 +12,7 @@ from ops.api_server import api_server
 from ops.caddy import caddy
 from ops.chart import container_of, init_containers_of, launch_of, pod_templates, render
 from ops.programs import DEPLOY, eventually, get, program, running
+from ops.workload import endless_stream
 from support.children import Child
 from support.server import DEFAULT_FLAGS, Server, _run_vllm, free_port
 from support.tiny import tiny_model
@@ -199,15 +200,6 @@ def test_stored_chats_work_through_the_router(router):
     assert router.delete(f"/v1/responses/{second['id']}").is_success
 
 
-def test_an_endless_stream_passes_and_ends_with_its_client(router, replicas):
-    body = {"model": "chat", "prompt": "a", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
-    with router.stream("POST", "/v1/completions", json=body) as response:
-        assert next(response.iter_lines()).startswith("data: ")
-    assert eventually(
-        lambda: sum(server.metric("vllm:num_requests_running") for server in replicas) == 0, seconds=30
-    )
-
-
 def test_litellm_keeps_chats_warm_and_passes_on_the_usage(litellm):
     usages = hold_chats(litellm, "litellm")
     assert count_cold_turns(usages) == 0
@@ -231,9 +223,20 @@ def test_litellm_knows_the_length_error_and_passes_on_a_request_s_settings(litel
     assert clipped.text.endswith("data: [DONE]\n\n")
 
 
-def test_a_stopping_pod_gets_no_more_chats(router, replicas, cluster, prefix_router):
-    cluster("kubectl", "delete", "pod", ADDRESSES[0], "--wait=false")
-    eventually(lambda: prefix_router() == {replicas[1].url}, seconds=60)
+def test_a_stopping_pod_keeps_its_streams_and_gets_no_more_chats(router, replicas, cluster, prefix_router):
+    def streams():
+        return [server.metric("vllm:num_requests_running") for server in replicas]
+
+    def generated():
+        return replicas[0].metric("vllm:generation_tokens_total")
+
+    with endless_stream(router, "chat", seed=0), endless_stream(router, "chat", seed=1):
+        eventually(lambda: streams() == [1, 1], seconds=60)
+        cluster("kubectl", "delete", "pod", ADDRESSES[0], "--wait=false")
+        eventually(lambda: prefix_router() == {replicas[1].url}, seconds=60)
+        at_removal = generated()
+        eventually(lambda: generated() > at_removal + 50, seconds=60)
+    eventually(lambda: streams() == [0, 0], seconds=60)
     before = answered(replicas)[0]
     assert count_cold_turns(hold_chats(router, "after", num_turns=2)) == 0
     assert answered(replicas)[0] == before

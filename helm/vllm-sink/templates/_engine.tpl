@@ -48,8 +48,9 @@ name: sink
 {{/* strategy's maxSurge, as the percentage of its replicas that Ray Serve rounds up. */}}
 {{- define "sink.surgePercent" -}}
 {{- $replicas := include "sink.maxReplicas" . | max 1 }}
-{{- $surge := include "sink.count" (list (dig "rollingUpdate" "maxSurge" 1 .Values.strategy) $replicas) | int }}
-{{- if or (eq .Values.strategy.type "Recreate") (eq $surge 0) }}0
+{{- $strategy := .Values.strategy | default dict }}
+{{- $surge := include "sink.count" (list (dig "maxSurge" 1 ($strategy.rollingUpdate | default dict)) $replicas) | int }}
+{{- if or (eq $strategy.type "Recreate") (eq $surge 0) }}0
 {{- else }}{{ div (mul 100 $surge) $replicas | max 1 | min 100 }}
 {{- end }}
 {{- end }}

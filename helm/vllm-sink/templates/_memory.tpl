@@ -2,7 +2,7 @@
 {{- define "sink.flagValue" -}}
 {{- $values := (first .).Values }}
 {{- $flag := index . 1 }}
-{{- $found := get $values.ray.engineArgs (replace "-" "_" $flag) | default (last .) }}
+{{- $found := get ($values.ray.engineArgs | default dict) (replace "-" "_" $flag) | default (last .) }}
 {{- $previous := "" }}
 {{- range $argument := $values.extraArgs }}
 {{- $parts := toString $argument | splitn "=" 2 }}
