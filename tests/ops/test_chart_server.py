@@ -51,7 +51,8 @@ def test_the_cpu_pod_passes_its_probes_evicts_and_drains(tmp_path):
             streams = [pool.submit(finish_stream, server, seed) for seed in range(2)]
             eventually(lambda: server.metric("vllm_sink_evicting_streams") == 2, process)
             assert passes(container["livenessProbe"], container)
-            assert server.metric("vllm_sink_evicted_tokens_total", model_name=NAME) > 0
+            # A running stream is counted only every few steps.
+            eventually(lambda: server.metric("vllm_sink_evicted_tokens_total", model_name=NAME) > 0, process)
             process.send_signal(signal.SIGTERM)
             for stream in streams:
                 reason, usage, done = stream.result()
