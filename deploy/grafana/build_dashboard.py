@@ -12,7 +12,7 @@ from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 
 DATASOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 # Grafana escapes the values of a multi-value variable for a regular expression.
-SELECTED = '{job=~"$job",model_name=~"$model_name"}'
+SELECTED = '{namespace=~"$namespace",job=~"$job",model_name=~"$model_name"}'
 SETTINGS = (
     "sink_tokens, window, stream_limit, max_sink_tokens, pin, overflow, recall_tokens, full_layers, "
     "horizon_windows"
@@ -44,7 +44,7 @@ def graph(title: str, unit: str, description: str, queries: dict[str, str]) -> t
 
 def settings() -> table.Panel:
     query = prometheus.Dataquery().ref_id("A").instant().format(PromQueryFormat.TABLE)
-    query.expr(f"count by (job, model_name, {SETTINGS}) (vllm_sink_policy_info{SELECTED})")
+    query.expr(f"count by (namespace, job, model_name, {SETTINGS}) (vllm_sink_policy_info{SELECTED})")
     columns = {"excludeByName": {"Time": True}, "renameByName": {"Value": "engines"}}
     panel = table.Panel().title("Settings").datasource(DATASOURCE).span(24).height(5).with_target(query)
     panel.description("Two rows for one job mean that its replicas disagree, as during a rollout.")
@@ -215,7 +215,9 @@ def build() -> str:
         .time("now-1h", "now")
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-        .with_variable(label_variable("job", "Job", "vllm_sink_policy_info"))
+        # Outside Kubernetes, series have no namespace, and only ".*" matches them.
+        .with_variable(label_variable("namespace", "Namespace", "vllm_sink_policy_info").all_value(".*"))
+        .with_variable(label_variable("job", "Job", 'vllm_sink_policy_info{namespace=~"$namespace"}'))
         .with_variable(label_variable("model_name", "Model", 'vllm_sink_policy_info{job=~"$job"}'))
     )
     rows = {

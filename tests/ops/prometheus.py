@@ -36,7 +36,7 @@ class Prometheus:
 
     def panel(self, title, legend, model_name=".+", **params):
         """A dashboard query with Grafana's variables filled in; rates cover all that was scraped."""
-        variables = {"job": "llm", "model_name": model_name, "__rate_interval": "1h"}
+        variables = {"namespace": "ai", "job": "llm", "model_name": model_name, "__rate_interval": "1h"}
         return self.query(
             re.sub(r"\$(\w+)", lambda name: variables[name[1]], QUERIES[title, legend]), **params
         )

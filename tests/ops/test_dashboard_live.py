@@ -132,9 +132,9 @@ def test_the_settings_table_and_the_variables_list_the_server(scene):
     offered = {}
     for variable in DASHBOARD["templating"]["list"][1:]:
         series, label = variable["query"].removeprefix("label_values(").removesuffix(")").split(", ")
-        match = {"match[]": series.replace("$job", "llm")}
+        match = {"match[]": series.replace("$job", "llm").replace("$namespace", "ai")}
         offered[variable["name"]] = scene.monitor.api(f"label/{label}/values", **match)
-    assert offered == {"job": ["llm"], "model_name": ["model"]}
+    assert offered == {"namespace": ["ai"], "job": ["llm"], "model_name": ["model"]}
 
 
 def alerting(scene, name, time, replace=("", "")):

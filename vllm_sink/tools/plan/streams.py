@@ -94,7 +94,8 @@ def make_plan(args: argparse.Namespace) -> Plan:
         # A stream that ends before it evicts holds what it would under full attention.
         counts = asdict(fit if pin + window <= length or not fit.streams else whole)
         policy = SinkPolicy.of(config)
-        ceiling = policy and default_ceiling(Settings.sink_tokens, window, policy.trained_length)
+        assert policy is not None
+        ceiling = default_ceiling(Settings.sink_tokens, window, policy.trained_length)
         in_view = min(pin + window, length)
         rows.append(
             Row(window, in_view, **counts, host_bytes=host_table_bytes(config), default_ceiling=ceiling)
