@@ -199,7 +199,8 @@ SERVED = {
     "cohere": ("cohere", {**GQA, **rope(), "logit_scale": 1.0}),
     "exaone4": ("exaone4", {**MISTRAL, **rope(), "layer_types": ["full_attention"] * 2}),
     "starcoder2": ("starcoder2", {**GQA, **rope()}),
-    "ministral3": ("ministral3", {**MISTRAL, **rope(**YARN["rope_parameters"], llama_4_scaling_beta=0.1)}),
+    # vLLM takes the query scale only from Mistral's own format; attention_variants.py has that.
+    "ministral3": ("ministral3", {**MISTRAL, **rope(**YARN["rope_parameters"], llama_4_scaling_beta=0.0)}),
 }
 
 
