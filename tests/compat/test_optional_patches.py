@@ -7,7 +7,8 @@ from support.tiny import random_tokens, tiny_model
 from vllm_sink.compat.record import Record
 
 FLAGS = ("--kv-policy", "sink", "--kv-window", 100, "--kv-sink-tokens", 4, "--num-gpu-blocks-override", 80)
-CHAT = [{"role": "system", "content": "Be brief."}, *[{"role": "user", "content": "Go on. " * 8}] * 9]
+ASK, REPLY = {"role": "user", "content": "Go on. " * 8}, {"role": "assistant", "content": "Yes."}
+CHAT = [{"role": "system", "content": "Be brief."}, *[ASK, REPLY] * 8, ASK]
 
 
 def skip_optional_patches():
@@ -23,6 +24,7 @@ def skip_optional_patches():
 
 def answers(server):
     chat = server.post("/v1/chat/completions", messages=CHAT, max_tokens=12, temperature=0).json()
+    assert "choices" in chat, chat
     (card,) = server.http.get("/v1/models").json()["data"]
     long_prompt = server.complete(random_tokens(40_000), max_tokens=8)
     return chat["choices"], chat["usage"], card["kv_max_sink_tokens"], long_prompt.output

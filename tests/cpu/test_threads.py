@@ -20,7 +20,7 @@ def _count_parts(llm):
     from vllm_sink.cpu.tiles import Batch, CacheShape
 
     batch = Batch(torch.tensor([0, 1]), torch.tensor([40]), torch.ones(1, 3, dtype=torch.int32))
-    return batch.tiles(CacheShape(16, 16, 1), POLICY["window"], None)[0].window.num_parts
+    return batch.tiles(CacheShape(16, 16, 1), POLICY["window"], None, False)[0].window.num_parts
 
 
 def test_a_lone_decode_in_parts_is_exact():

@@ -44,6 +44,7 @@ def test_logprobs_match_the_papers_code(name, largest, mean):
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_triton_attention_matches_the_papers_code():
     golden = load_golden("smollm2-135m-instruct-s4-w124")
     # With no room for a longer pin there are fewer programs to interpret.

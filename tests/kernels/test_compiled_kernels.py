@@ -33,7 +33,10 @@ def test_llama_fits_an_h100_without_spills_and_with_two_buffers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(name, marks=[pytest.mark.extra] * (name in ("75", "89"))) for name in SHARED_KIB],
+)
 def test_every_shape_fits(architecture):
     check(architecture, [shape for shape in SHAPES if shape != "fp8" or architecture not in WITHOUT_FP8])
 

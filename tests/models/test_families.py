@@ -28,14 +28,20 @@ ENGINE_OPTIONS = {
 }
 
 
-# What reaches these families' attention is as in one of the others, so Triton's slow interpreter skips them.
+# What reaches these families' attention is as in one of the others, and Triton's interpreter is slow.
 ORDINARY = {"minimax-m2", "granite", "seed-oss", "olmo2", "nemotron", "ernie4.5", "cohere", "exaone4"}
-ORDINARY |= {"starcoder2", "ministral3"}
+ORDINARY |= {"starcoder2", "ministral3", "llama-linear", "llama-dynamic", "mistral-llama3", "mistral-linear"}
+ORDINARY |= {"mistral-dynamic", "mixtral", "qwen2-moe", "qwen3-moe", "glm", "glm4-moe", "qwen2-vl", "olmo3"}
+ORDINARY |= {"gemma3-vision", "phi3", "granite4", "lfm2"}
 
 
-def families(quick, without=()):
-    names = [name for name in SERVED if name not in without]
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+def families(quick, extra=()):
+    return [
+        pytest.param(
+            name, marks=[pytest.mark.slow] * (name not in quick) + [pytest.mark.extra] * (name in extra)
+        )
+        for name in SERVED
+    ]
 
 
 @pytest.mark.parametrize("family", families(QUICK))
@@ -57,7 +63,7 @@ def test_matches_the_oracle_far_past_the_trained_length(family, tmp_path):
         assert oracle_error(model, long, SINKS, WINDOW, rerotate=False) > 100 * TOLERANCE
 
 
-@pytest.mark.parametrize("family", families(quick={"gpt-oss"}, without=ORDINARY))
+@pytest.mark.parametrize("family", families(quick={"gpt-oss"}, extra=ORDINARY))
 def test_matches_the_oracle_on_triton_attention_with_freed_blocks_poisoned(family, tmp_path):
     model_type, settings = SERVED[family]
     model, pins = save_model(tmp_path, model_type, with_heads_of_32(settings)), [SINKS, LONG_PIN]

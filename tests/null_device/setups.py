@@ -1,7 +1,8 @@
 """The set-ups. Between them they cover each GPU, head size, backend, cache type and kind of draft."""
 
-import os
 from dataclasses import dataclass
+
+import pytest
 
 FLASH, TRITON = "FLASH_ATTN", "TRITON_ATTN"
 FP8 = ("--kv-cache-dtype", "fp8")
@@ -48,9 +49,6 @@ SETUPS = {
     "l4-fp8": Setup("l4", "qwen3", TRITON, FP8),
     "h100-float32": Setup("h100", "qwen3", TRITON, ("--dtype", "float32")),
     "b200-float16-fp8": Setup("b200", "qwen3", TRITON, ("--dtype", "float16", *FP8)),
-}
-# The suite runs these only if NULL_DEVICE_EXTRAS is set, to save its time.
-EXTRAS = {
     "a100-deepseek": Setup("a100", "deepseek", "TRITON_MLA"),
     "b200-deepseek": Setup("b200", "deepseek", "CUTLASS_MLA"),
     "h100-glm": Setup("h100", "glm-4.7-flash", "FLASH_ATTN_MLA"),
@@ -63,9 +61,13 @@ EXTRAS = {
     "a100-mimo": Setup("a100", "mimo-v2", "TRITON_ATTN_DIFFKV"),
     "h100-bloom": Setup("h100", "bloom", TRITON),
 }
-SETUPS |= EXTRAS
+# CI has time for these. The others are marked `extra`.
+IN_CI = {"a100-llama", "a100-eagle", "a100-gemma4", "t4-llama", "b200-qwen3"}
+IN_CI |= {"h100-llama", "h100-qwen3.5", "h100-deepseek", "h100-gpt-oss", "h100-fp8"}
+# vLLM's chunked layers allow no full graph and wait for the device, so the checks do not apply.
+UNCHECKED = ("h100-llama4",)
 
 
 def setups_on(*gpus):
-    left_out = () if os.getenv("NULL_DEVICE_EXTRAS") else EXTRAS
-    return [name for name, setup in SETUPS.items() if setup.gpu in gpus and name not in left_out]
+    names = [name for name, setup in SETUPS.items() if setup.gpu in gpus and name not in UNCHECKED]
+    return [pytest.param(name, marks=() if name in IN_CI else pytest.mark.extra) for name in names]

@@ -42,6 +42,8 @@ def test_the_cpu_pod_passes_its_probes_evicts_and_drains(tmp_path):
     # The volumes move, and the server stays on loopback. The rest of the environment is the chart's alone.
     env = {name: f"{tmp_path}{value}" if value.startswith("/") else value for name, value in env.items()}
     env |= {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")}
+    # Beside another test, threads that wait for one another take minutes.
+    env["OMP_NUM_THREADS"] = "1"
 
     with running([program(command[0]), *command[1:]], tmp_path / "server.log", env) as process:
         eventually(lambda: passes(container["startupProbe"], container), process)

@@ -98,7 +98,8 @@ def compare_turns(server, habit, seed):
     ("habit", "seeds"),
     [
         *((habit, [0]) for habit in ("PLAIN", "GATHERING", "REASONING_OF_LAST_LOOP")),
-        *(pytest.param(habit, range(1, 7), marks=pytest.mark.slow) for habit in HABITS),
+        *(pytest.param(habit, range(1, 4), marks=pytest.mark.slow) for habit in HABITS),
+        *(pytest.param(habit, range(4, 7), marks=[pytest.mark.slow, pytest.mark.extra]) for habit in HABITS),
     ],
 )
 def test_a_stored_chat_has_the_pin_and_horizon_of_a_resent_one(server, store_file, habit, seeds):

@@ -131,6 +131,7 @@ def test_the_host_suite_measures_every_row(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_baselines_run_on_the_policys_backend_and_on_their_own(monkeypatch):
     sink, started = Setups.sink, []
     monkeypatch.setattr(
