@@ -66,6 +66,7 @@ def test_up_to_the_cache_size_logprobs_are_stock_vllms():
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_a_prompt_beyond_the_trained_length_and_ten_times_the_pool():
     """Prompt logprobs rule out the horizon, so all 20,000 tokens pass through 64 blocks."""
     flags = ("--kv-policy", "sink", "--kv-window", 240, "--max-num-batched-tokens", 256)

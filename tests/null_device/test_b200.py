@@ -24,6 +24,7 @@ def test_without_the_warm_up_the_trace_shows_compiling():
     assert "Triton _ngram_finalize_kernel" in compiled
 
 
+@pytest.mark.extra
 def test_gemma_4_runs_its_large_heads_on_triton():
     """vLLM would accept FlashAttention for them, and fail in its first forward pass."""
     trace = rehearse_policy("b200-gemma4", replace(SETUPS["a100-gemma4"], gpu="b200")).trace
