@@ -32,7 +32,15 @@ MODELS = {
         "DeepseekV3ForCausalLM", "deepseek_v3", 16, 16, 64, rope_parameters=DEEPSEEK_YARN, **LATENT
     ),
     "glm-4.7-flash": _config(
-        "Glm4MoeLiteForCausalLM", "glm4_moe_lite", 20, 20, 64, qk_nope_head_dim=192, v_head_dim=256, **LATENT
+        "Glm4MoeLiteForCausalLM",
+        "glm4_moe_lite",
+        20,
+        20,
+        64,
+        qk_nope_head_dim=192,
+        v_head_dim=256,
+        # vLLM's class needs a layer of experts.
+        **LATENT | {"first_k_dense_replace": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     ),
     # vLLM runs Llama through its Transformers backend, and the others through code of its own.
     "llama-1b": _config("LlamaForCausalLM", "llama", 32, 8, 64),
