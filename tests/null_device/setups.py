@@ -51,7 +51,7 @@ SETUPS = {
     "b200-float16-fp8": Setup("b200", "qwen3", TRITON, ("--dtype", "float16", *FP8)),
     "a100-deepseek": Setup("a100", "deepseek", "TRITON_MLA"),
     "b200-deepseek": Setup("b200", "deepseek", "CUTLASS_MLA"),
-    "h100-glm": Setup("h100", "glm-4.7-flash", "FLASH_ATTN_MLA"),
+    "h100-glm": Setup("h100", "glm-4.7-flash", "FLASH_ATTN_MLA", ("--moe-backend=triton",)),
     "h100-mistral-large": Setup("h100", "mistral-large", "FLASH_ATTN_MLA"),
     "h100-ministral": Setup("h100", "ministral", FLASH),
     "h100-llama4": Setup(
