@@ -27,13 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-memory", type=size, required=True, metavar="SIZE", help="of one GPU, as in 80GiB"
     )
-    parser.add_argument(
-        "--windows",
-        type=arguments.positive,
-        nargs="+",
-        metavar="W",
-        help="default: a few, up to the model's context",
-    )
+    arguments.add_windows(parser, "a few, up to the model's context")
     parser.add_argument(
         "--pin",
         type=arguments.count,

@@ -47,13 +47,10 @@ def fit(config: VllmConfig, pool_bytes: int, shared_tokens: int) -> Fit:
         num_usable = capacity.usable_blocks(planned)
     except ValueError:
         (planned, _), num_usable = plan_kv_cache(config, [layers], [BOUNDLESS_BYTES], groups), 0
-    block_bytes, shared = (
-        capacity.block_bytes(planned),
-        capacity.shared_blocks(config, planned, shared_tokens),
-    )
-    steady, idle = (
-        count(config, planned) - shared for count in (capacity.stream_blocks, capacity.idle_blocks)
-    )
+    block_bytes = capacity.block_bytes(planned)
+    shared = capacity.shared_blocks(config, planned, shared_tokens)
+    steady = capacity.stream_blocks(config, planned) - shared
+    idle = capacity.idle_blocks(config, planned) - shared
 
     def count(num_blocks: int, each: int) -> int:
         return max(num_blocks - shared, 0) // each
