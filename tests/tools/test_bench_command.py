@@ -126,7 +126,7 @@ def test_the_serving_suite_measures_every_row(tmp_path):
 @pytest.mark.slow
 def test_the_host_suite_measures_every_row(tmp_path):
     rows = run_bench(tmp_path, "host", "--shrink", "32")
-    assert len(rows) == 25
+    assert len(rows) == 26
     assert [row["met"] for row in rows if row["unit"] in ("tokens", "blocks")] == [True, True]
 
 
