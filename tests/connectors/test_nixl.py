@@ -3,9 +3,11 @@
 import time
 
 import pytest
-from support.engine import Engine, to_result
+from media.streams import Stream, error
+from support.engine import Engine, sampling_params, to_result
 from support.exactness import TOLERANCE, assert_exact, oracle_error
 from support.inside import scheduler_of
+from support.media_models import FAMILIES, data_url, image, media_model
 from support.tiny import random_tokens
 
 from connectors.chats import BLOCK, JUMPING_LENGTH, PINS, POLICY, SINKS, WINDOW, take_counts, two_group_model
@@ -98,6 +100,25 @@ def test_a_failed_transfer_leaves_nothing_in_the_cache(model, prefiller, decoder
     (result,) = decoder.generate([prompt])
     assert result.num_cached_tokens == 0
     assert_exact(model, result, SINKS, WINDOW)
+
+
+def test_the_decoder_loads_blocks_only_for_the_same_images():
+    model, policy = media_model("qwen3-vl"), {"sink_tokens": SINKS, "window": 51}
+
+    def ask(llm, seed, transfer, max_tokens):
+        picture = {"type": "image_url", "image_url": {"url": data_url(image(seed))}}
+        params = sampling_params(max_tokens=max_tokens, allowed_token_ids=list(range(3, 259)))
+        params.extra_args = {"kv_transfer_params": transfer, "kv_sink_tokens": SINKS, "kv_overflow": "all"}
+        return llm.chat([{"role": "user", "content": [picture] * 2}], params, use_tqdm=False)[0]
+
+    marks = FAMILIES["qwen3-vl"].marks["image"] * 2
+    text = f"<|im_start|>user\n{marks}<|im_end|>\n<|im_start|>assistant\n"
+    with side(model, "kv_producer", policy) as prefiller, side(model, "kv_consumer", policy) as decoder:
+        for theirs, ours in ((0, 0), (1, 2)):
+            transfer = prefiller.call(ask, theirs, {"do_remote_decode": True}, 1).kv_transfer_params
+            result = to_result(decoder.call(ask, ours, transfer, 3))
+            assert error(model, Stream(text, {"image": [image(ours)] * 2}), result, SINKS, 51) < TOLERANCE
+            assert (take_counts(decoder).computed_prompt_tokens == 1) == (theirs == ours)
 
 
 def assert_refused(engine, prompt, transfer, cause):

@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.nixl import connector
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_scheduler import NixlPullConnectorScheduler
 from vllm.distributed.kv_transfer.kv_connector.v1.nixl.pull_worker import NixlPullConnectorWorker
 from vllm.logger import init_logger
+from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
@@ -55,9 +56,11 @@ class Handover(NixlPullConnectorScheduler):
 
     def _describe_prompt(self, request: Request) -> str:
         """A digest of what the blocks depend on. Block hashes would not do: each engine seeds its own."""
-        lora = request.lora_request and request.lora_request.lora_name
-        digest = hashlib.sha256(repr((request.block_hashes.pinned_tokens, request.cache_salt, lora)).encode())
-        digest.update(array("q", request.all_token_ids[: self._count_handed_over(request)]))
+        num_tokens = self._count_handed_over(request)
+        # What token ids do not tell: media, embeddings, the adapter and the salt.
+        keys, _ = generate_block_hash_extra_keys(request, 0, num_tokens, 0)
+        digest = hashlib.sha256(repr((request.block_hashes.pinned_tokens, keys)).encode())
+        digest.update(array("q", request.all_token_ids[:num_tokens]))
         return digest.hexdigest()
 
     def get_exchange_clipped_blocks(self, block_ids: BlockIds, clip_ssm: bool = True) -> BlockIds:
