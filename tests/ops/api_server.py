@@ -1,4 +1,4 @@
-"""A real Kubernetes API server, with no nodes and no controllers."""
+"""A real Kubernetes API server, with no nodes and only the controllers that a test names."""
 
 import os
 from contextlib import ExitStack, contextmanager
@@ -51,7 +51,7 @@ def apiserver_command(folder, etcd_url, port):
 
 
 @contextmanager
-def api_server(folder):
+def api_server(folder, controllers=()):
     """Yields what runs helm or kubectl as its administrator, in the namespace `ai`."""
     port, etcd_url = free_port(), f"http://127.0.0.1:{free_port()}"
     url = f"https://127.0.0.1:{port}"
@@ -73,4 +73,8 @@ def api_server(folder):
             "create namespace ai",
         ):
             client("kubectl", *command.split())
+        if controllers:
+            flags = [f"--kubeconfig={env['KUBECONFIG']}", f"--controllers={','.join(controllers)}"]
+            command = [program("kube-controller-manager"), *flags, "--leader-elect=false", "--secure-port=0"]
+            stack.enter_context(running(command, folder / "controllers.log"))
         yield client
