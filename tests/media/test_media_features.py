@@ -8,6 +8,7 @@ import soundfile
 import torch
 from models.families import with_heads_of_32
 from server.chatting import assistant, result_of, user
+from support.cpu_flash_attention import use_flash_attention
 from support.engine import Engine, EngineError, sampling_params, to_result
 from support.exactness import TOLERANCE
 from support.inside import impl_names, scheduler_of
@@ -42,6 +43,15 @@ def test_triton_attention(family):
         assert "SinkTritonImpl" in engine.call(impl_names)
         (result,) = generate(engine, stream, prompt_logprobs=0, max_tokens=3)
     assert error(model, stream, result, SINKS, WINDOW) < TOLERANCE
+
+
+def test_gemmas_mask_on_flash_attention():
+    model, stream = media_model("gemma3"), Stream.of("gemma3", 7)
+    with Engine(model, POLICY, setup=lambda: use_flash_attention(4), max_num_batched_tokens=72) as engine:
+        assert "SinkFlashAttentionImpl" in engine.call(impl_names)
+        (result,) = generate(engine, stream, prompt_logprobs=0, max_tokens=3)
+    assert error(model, stream, result, SINKS, WINDOW) < TOLERANCE
+    assert error(model, stream, result, SINKS, WINDOW, sees_ahead=False) > 100 * TOLERANCE
 
 
 @pytest.fixture(scope="module")

@@ -61,6 +61,7 @@ SETUPS = {
     "a100-mimo": Setup("a100", "mimo-v2", "TRITON_ATTN_DIFFKV"),
     "h100-bloom": Setup("h100", "bloom", TRITON),
 }
+GEMMA_WITH_IMAGES = Setup("b200", "gemma3-vision", FLASH, media="gemma3")
 # CI has time for these. The others are marked `extra`.
 IN_CI = {"a100-llama", "a100-gemma4", "t4-llama", "b200-qwen3"}
 IN_CI |= {"h100-llama", "h100-qwen3.5", "h100-deepseek", "h100-gpt-oss", "h100-fp8"}

@@ -6,7 +6,8 @@ import pytest
 
 from null_device.checks import Checks
 from null_device.rehearsal import rehearse_policy
-from null_device.setups import FLASH, SETUPS, TRITON, setups_on
+from null_device.setups import FLASH, GEMMA_WITH_IMAGES, SETUPS, TRITON, setups_on
+from null_device.workload import MEDIA_CASES
 
 pytestmark = pytest.mark.slow
 
@@ -31,3 +32,10 @@ def test_gemma_4_runs_its_large_heads_on_triton():
     assert trace.backends == {FLASH, TRITON}
     assert trace.events("replay")
     assert trace.events("mismatch") == trace.events("compile") == []
+
+
+def test_gemmas_images_stay_on_flash_attention_and_only_they_compile_its_mask():
+    trace = rehearse_policy("b200-images", GEMMA_WITH_IMAGES).trace
+    assert trace.backends == {FLASH}
+    assert trace.events("replay") and not trace.events("mismatch")
+    assert "one image" in {case for case, _ in trace.events("compile")} <= MEDIA_CASES.keys()
