@@ -127,7 +127,7 @@ class StoredChat:
             self.next_carry = Carry(
                 self._num_seen,
                 _joined([*carry.gaps, *(edges[step : step + 2] for step in left_out.steps)]),
-                carry.num_messages + left_out.num_messages,
+                carry.num_messages + len(left_out.messages),
                 carry.num_tokens + left_out.num_tokens,
                 settings,
             )

@@ -26,7 +26,8 @@ MIN_STRIDE = 2**15
 class LeftOut:
     steps: list[int]
     """Step 0 is all before the first of the chat's `reply_starts`."""
-    num_messages: int
+    messages: set[int]
+    """The indices of those in the steps."""
     num_tokens: int
 
 
@@ -54,7 +55,7 @@ def leave_out(view: View, seam: int, kept: Iterable[int], stride: int | None = N
     if not steps or steps[-1] < seam:
         return None
     dropped = {index for step in steps for index in range(edges[step], edges[step + 1])}
-    return LeftOut(steps, len(dropped), _count(_after_next_ask(sent), dropped))
+    return LeftOut(steps, dropped, _count(_after_next_ask(sent), dropped))
 
 
 def is_tail_short(view: View, seam: int, num_prompt: int) -> bool:

@@ -19,9 +19,9 @@ from vllm_sink.policy import SETTINGS_KEY, SinkPolicy
 from vllm_sink.server.http_admission import HttpAdmission
 from vllm_sink.server.metrics.request_counts import Reason
 from vllm_sink.server.options import RequestOptions
-from vllm_sink.server.prompt_notes import Prompt
+from vllm_sink.server.prompt_notes import Chooser, Prompt
+from vllm_sink.server.renderer import SinkRenderer
 from vllm_sink.server.view.chat import Chat
-from vllm_sink.server.view.ruler import Messages, Ruler
 from vllm_sink.tools.loading import loading
 from vllm_sink.tools.replay.records import Malformed
 
@@ -65,6 +65,24 @@ class TrialAdmission(HttpAdmission):
         raise Refused(reason, message)
 
 
+class _ReplayRenderer(SinkRenderer):
+    """Drops two precautions that only a live server needs. They took most of a turn's time."""
+
+    async def run_off_loop(self, function: Callable[[], Any], *_: object, **__: object) -> Any:
+        """There are no other streams to stall."""
+        return function()
+
+    async def render_chat_async(self, *args: Any, **kwargs: Any) -> Any:
+        return self.render_chat(*args, **kwargs)
+
+    def view_chooser(self, chat: Chat, options: RequestOptions, cache_salt: object) -> Chooser:
+        """A server measures each pin afresh, because a template may print the time."""
+        ruler = chat.ruler
+        for name in ("count_head", "count_preamble"):
+            setattr(ruler, name, partial(ruler.remember, getattr(ruler, name)))
+        return super().view_chooser(chat, options, cache_salt)
+
+
 class Frontend:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._arguments = arguments
@@ -76,7 +94,10 @@ class Frontend:
         # Tools are printed whether or not a parser for their calls is named.
         self._online.enable_auto_tools = True
         self.renderer = self._online.renderer
-        _speed_up(self.renderer)
+        live = type(self.renderer)
+        self.renderer.__class__ = type(
+            live.__name__, (_ReplayRenderer, live), {"__module__": live.__module__}
+        )
         self.widest: SinkPolicy = self.renderer.admission.policy
         """Its cache is all that the model sees."""
 
@@ -101,27 +122,3 @@ class Frontend:
         arguments.additional_config[SETTINGS_KEY]["window"] = window
         with loading(arguments.model):
             return EngineArgs.from_cli_args(arguments).create_engine_config()
-
-
-def _speed_up(renderer: Any) -> None:
-    """Drop two precautions that only a live server needs. They took most of a turn's time."""
-    view_chooser = renderer.view_chooser
-
-    async def run_here(function: Callable[[], Any], *_: object, **__: object) -> Any:
-        return function()
-
-    async def render_here(*args: Any, **kwargs: Any) -> Any:
-        return renderer.render_chat(*args, **kwargs)
-
-    def remembered(ruler: Ruler, count: Callable[..., int], messages: Messages, has_later_user: bool) -> int:
-        return ruler.remember(count, messages, has_later_user)
-
-    def remembering_pins(chat: Chat, *args: Any) -> Any:
-        for name in ("count_head", "count_preamble"):
-            setattr(chat.ruler, name, partial(remembered, chat.ruler, getattr(chat.ruler, name)))
-        return view_chooser(chat, *args)
-
-    # It works in threads, so as not to stall other streams.
-    renderer.run_off_loop, renderer.render_chat_async = run_here, render_here
-    # It measures each pin afresh, because a template may print the time.
-    renderer.view_chooser = remembering_pins

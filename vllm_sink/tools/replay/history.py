@@ -55,10 +55,9 @@ class History:
                 # Every one of those system messages counts in its pin.
                 return
             if left_out := leave_out(shallow, self._seam, (), stride=settings.cache):
-                edges = [0, *sent.reply_starts, len(sent)]
-                dropped = {index for step in left_out.steps for index in range(edges[step], edges[step + 1])}
+                dropped = left_out.messages
                 self.lacks_reminders |= not sent.gathered.isdisjoint(dropped)
                 self.messages = [each for index, each in enumerate(self.messages) if index not in dropped]
-                self.num_left_out += left_out.num_messages
+                self.num_left_out += len(dropped)
                 self._num_tokens += left_out.num_tokens
                 self._seam = left_out.steps[-1] + 1 - len(left_out.steps)
