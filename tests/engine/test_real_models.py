@@ -44,9 +44,11 @@ def test_logprobs_match_the_papers_code(name, largest, mean):
 
 
 @pytest.mark.slow
-@pytest.mark.extra
-def test_triton_attention_matches_the_papers_code():
+@pytest.mark.parametrize("length", [160, pytest.param(None, marks=pytest.mark.extra)])
+def test_triton_attention_matches_the_papers_code(length):
     golden = load_golden("smollm2-135m-instruct-s4-w124")
+    token_ids = golden["token_ids"][:length]
+    golden = {**golden, "token_ids": token_ids, "logprobs": golden["logprobs"][: len(token_ids) - 1]}
     # With no room for a longer pin there are fewer programs to interpret.
     with serve_golden(golden, "--attention-backend", "TRITON_ATTN", "--kv-max-sink-tokens", 4) as server:
         server.http.timeout = 1800

@@ -65,6 +65,7 @@ GEMMA_WITH_IMAGES = Setup("b200", "gemma3-vision", FLASH, media="gemma3")
 # CI has time for these. The others are marked `extra`.
 IN_CI = {"a100-llama", "a100-gemma4", "t4-llama", "b200-qwen3"}
 IN_CI |= {"h100-llama", "h100-qwen3.5", "h100-deepseek", "h100-gpt-oss", "h100-fp8"}
+IN_CI |= {"a100-eagle", "h100-mimo", "h100-bloom"}
 # vLLM's chunked layers allow no full graph and wait for the device, so the checks do not apply.
 UNCHECKED = ("h100-llama4",)
 

@@ -92,6 +92,12 @@ def test_a_pin_above_the_default_ceiling_is_pointed_out():
     ]
 
 
+def test_the_default_windows_include_those_that_need_a_higher_ceiling():
+    model = tiny_model(max_position_embeddings=8192)
+    rows = plan(model, "--pin", 1500, "--json").json()["rows"][1:]
+    assert [(row["window"], row["default_ceiling"]) for row in rows] == [(1008, 1008), (4080, 4080)]
+
+
 def test_the_config_alone_gives_weights_pool_and_full_attention(tmp_path):
     shutil.copy(Path(tiny_model(), "config.json"), tmp_path)
     flags = ["--reserve", "24MiB", "--json", "--", "--dtype", "bfloat16", "--tensor-parallel-size", 2]

@@ -104,10 +104,10 @@ def make_plan(args: argparse.Namespace) -> Plan:
 
 
 def default_windows(pin: int, largest_cache: int) -> list[int]:
-    """Round caches for the default pin. By default no request may pin more than the window."""
+    """Round caches for the default pin."""
     windows = [cache - Settings.sink_tokens for cache in DEFAULT_CACHES]
     room = largest_cache - pin
-    return [window for window in windows if pin <= window <= room] or [max(1, room // 2)]
+    return [window for window in windows if window <= room] or [max(1, room // 2)]
 
 
 def _with_step_limits(args: argparse.Namespace) -> list[str]:
