@@ -61,6 +61,22 @@ def test_a_long_chat_is_cut_between_messages_and_keeps_its_answer(server):
     assert counts == [1, 1]
 
 
+def test_counting_a_chats_tokens_decodes_only_its_new_images(server):
+    def count(messages):
+        answer = server.post("/tokenize", messages=messages)
+        assert answer.status_code == 200, answer.text
+        return answer.json()["tokens"]
+
+    count(frames(30, 4200))
+    with counting(server) as counts:
+        token_ids = count(frames(31, 4200))
+    assert counts == [1, 0]
+    # The engine has not been sent what was only counted.
+    body = chat(server, frames(31, 4200))
+    assert body["prompt_token_ids"] == token_ids
+    assert_exact(body, frames(31, 4200))
+
+
 def test_tenants_share_no_images(server):
     chat(server, frames(1, 6000), cache_salt="one")
     with counting(server) as counts:

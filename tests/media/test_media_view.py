@@ -62,6 +62,8 @@ def test_every_route_counts_alike(server):
     ]
     counts = {tuple(usage_of(answer)[name] for name in ("prompt", "kv_pinned_tokens")) for answer in answers}
     assert len(counts) == 1
+    counted = server.post("/v1/messages/count_tokens", system=SYSTEM["content"], messages=blocks[1:])
+    assert counted.json()["input_tokens"] == counts.pop()[0]
 
 
 def test_the_first_visible_message_counts_images(server):
@@ -153,6 +155,7 @@ BROKEN = {
 def test_broken_media_are_refused_and_harm_no_other_request(server, name):
     good = picture(2000 + list(BROKEN).index(name))
     assert error_of(ask(server, "chat", [user([good, BROKEN[name]])], stream=True))
+    assert error_of(server.post("/tokenize", messages=[user([good, BROKEN[name]])]))
     assert_exact(chat(server, [user([good])]), [user([good])])
 
 

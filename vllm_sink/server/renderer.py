@@ -134,7 +134,7 @@ class _Chats:
         self._choosers: list[Chooser | None] = []
         self.views: list[View | None] = []
         self._media: ChatMedia | None = None
-        if renderer.mm_processor and not self._call.only_counts and any(map(_has_media, self._conversations)):
+        if renderer.mm_processor and any(map(_has_media, self._conversations)):
             extras, read_stored = kwargs.get("prompt_extras"), self._call.options.read_media
             self._media = ChatMedia(renderer, renderer.measurements, chat_params, extras, read_stored)
         self._stock: Any = super(SinkRenderer, renderer)
@@ -209,13 +209,18 @@ class _Chats:
 
     def _messages(self, view: View | None, sent: list[Any], trusts_cache: bool) -> list[Any]:
         if view is None:
-            return (self._call.merge_system or list)(sent)
-        messages = view.sent.ruler.as_rendered(view.messages)
-        if not self._media:
-            return messages
-        if view.pin is None:
-            # The renderer may have refused the references.
-            return self._media.whole(messages)
+            messages = (self._call.merge_system or list)(sent)
+            if not self._media or has_embeddings(messages):
+                return messages
+            # They are only counted, which an agent may ask for on every turn.
+            messages = self._media.refer(messages)
+        else:
+            messages = view.sent.ruler.as_rendered(view.messages)
+            if not self._media:
+                return messages
+            if view.pin is None:
+                # The renderer may have refused the references.
+                return self._media.whole(messages)
         cache = self._renderer.media_cache(self._kwargs.get("skip_mm_cache", False)) if trusts_cache else None
         return self._media.supplied(messages, cache)
 
