@@ -17,12 +17,12 @@ TIMEOUT_SECONDS = 600
 DEFAULT_FLAGS = ["--dtype", "float32", "--kv-cache-memory-bytes", 2**26, "--served-model-name", MODEL_NAME]
 # Finer than the default of 64, so that short test streams cross many block edges.
 DEFAULT_FLAGS += ["--block-size", 16]
+_reserved_ports = contextlib.ExitStack()
 
 
 def free_port():
-    """For programs that bind it at once."""
-    with launcher.reserved_port() as port:
-        return port
+    """It stays reserved, because a program may take many seconds to bind it."""
+    return _reserved_ports.enter_context(launcher.reserved_port())
 
 
 def _run_vllm(argv, setup):
