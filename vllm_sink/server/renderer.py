@@ -179,9 +179,11 @@ class _Chats:
             self._media.payloads = {}
 
     def _arguments(self, views: Sequence[View | None], trusts_cache: bool = True) -> Arguments:
+        cache = None
+        if self._media and trusts_cache:
+            cache = self._renderer.media_cache(self._kwargs.get("skip_mm_cache", False))
         chats = [
-            self._messages(view, sent, trusts_cache)
-            for view, sent in zip(views, self._conversations, strict=False)
+            self._messages(view, sent, cache) for view, sent in zip(views, self._conversations, strict=False)
         ]
         is_changed = any(view and view.is_changed for view in views)
         return (
@@ -207,22 +209,19 @@ class _Chats:
         chat = Chat(self._media.refer(messages) if self._media else messages, ruler)
         return renderer.view_chooser(chat, self._call.options, cache_salt)
 
-    def _messages(self, view: View | None, sent: list[Any], trusts_cache: bool) -> list[Any]:
+    def _messages(self, view: View | None, sent: list[Any], cache: Any) -> list[Any]:
+        media = self._media
         if view is None:
             messages = (self._call.merge_system or list)(sent)
-            if not self._media or has_embeddings(messages):
+            if not media or has_embeddings(messages):
                 return messages
             # They are only counted, which an agent may ask for on every turn.
-            messages = self._media.refer(messages)
-        else:
-            messages = view.sent.ruler.as_rendered(view.messages)
-            if not self._media:
-                return messages
-            if view.pin is None:
-                # The renderer may have refused the references.
-                return self._media.whole(messages)
-        cache = self._renderer.media_cache(self._kwargs.get("skip_mm_cache", False)) if trusts_cache else None
-        return self._media.supplied(messages, cache)
+            return media.supplied(media.refer(messages), cache)
+        messages = view.sent.ruler.as_rendered(view.messages)
+        if not media:
+            return messages
+        # Without a pin, the renderer may have refused the references.
+        return media.whole(messages) if view.pin is None else media.supplied(messages, cache)
 
     def _render_again(self, view: View) -> Prompt:
         _, (prompt,) = self.render([view])
