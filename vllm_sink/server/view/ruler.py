@@ -58,9 +58,9 @@ class Ruler(ABC):
         self._measurements = measurements
         self._scope = hashlib.sha256(repr(scope).encode(errors="surrogatepass")).digest()
 
-    def remember(self, measure: Callable[..., T], *arguments: object) -> T:
-        key = hashlib.sha256(self._scope + serialize((measure.__name__, arguments))).digest()
-        return self._measurements.get(key, lambda: measure(*arguments))
+    def remember(self, measure: Callable[..., T], *arguments: object, **named: object) -> T:
+        key = hashlib.sha256(self._scope + serialize((measure.__name__, arguments, named))).digest()
+        return self._measurements.get(key, lambda: measure(*arguments, **named))
 
     def as_rendered(self, messages: Messages) -> list[Message]:
         """What the renderer must be given to print these messages as it would in the whole chat."""

@@ -55,8 +55,7 @@ class Selection:
         head = [*chat.standing, *chat.pick(self.reminders), *self._join(pinned)]
         if pinned and chat.kinds[pinned[-1]] not in (REPLY, CALL):
             return chat.ruler.count_head(head, chat.has_user_after(self.pinned[-1]))
-        has_later_user = len(chat.asks) > 1
-        return chat.ruler.count_preamble(head, has_later_user)
+        return chat.ruler.count_preamble(head, has_later_user=len(chat.asks) > 1)
 
     def count_tail(self, start: int) -> int:
         return self.chat.count_tail(start, len(self.chat), self.reminders)
